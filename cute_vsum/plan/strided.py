@@ -1,0 +1,129 @@
+"""Plans for any view and any set of summed axes."""
+
+from math import prod
+
+from cute_vsum.plan import budget, tuning
+from cute_vsum.plan.budget import ceil_div, ceil_log2
+from cute_vsum.plan.layout import Axis
+from cute_vsum.plan.spec import (
+    PACKET_BYTES,
+    SCRATCH_WORDS,
+    WARP_THREADS,
+    Grid,
+    KernelSpec,
+    Plan,
+    StridedShape,
+)
+from cute_vsum.plan.tuning import Card
+
+MAX_BLOCKS = 2**31 - 1
+
+
+def plan_strided(spec: KernelSpec, kept: list[Axis], summed: list[Axis], aligned: bool, card: Card) -> Plan:
+    """Plan a sum over the coalesced axes `summed`. `aligned` says that the input starts on a packet."""
+    size = spec.element_bytes
+    footprint = size + sum((axis.extent - 1) * axis.stride for axis in kept + summed if axis.extent)
+    spec, kept, summed, run, scalar_stride = _cut_into_packets(spec, kept, summed)
+    if spec.source == "window":
+        steps = [run * size, *(axis.stride for axis in kept + summed)]
+        if aligned and all(step % PACKET_BYTES == 0 for step in steps):
+            spec = spec._replace(source="vector")
+
+    outputs = prod(axis.extent for axis in kept)
+    packets = prod(axis.extent for axis in summed)
+    tile = tuning.EXACT_TILES.get(spec.accumulator, tuning.COLUMN_TILE if spec.columns else tuning.ROW_TILE)
+    spec = spec._replace(
+        kept_rank=len(kept),
+        summed_rank=len(summed),
+        max_threads=tile.max_threads,
+        loads=1 if packets == 1 else min(tile.loads, tuning.ROW_TILE.loads),
+    )
+    if spec.source == "vector" and spec.packs_outputs and spec.width <= 8:
+        spec = spec._replace(min_blocks=tuning.COLUMN_BLOCKS_PER_MULTIPROCESSOR)
+    lanes, splits = (
+        _share_columns(spec, outputs, packets, card) if spec.columns else _share_row(spec, packets)
+    )
+    groups = spec.max_threads // lanes
+
+    batch = lanes * spec.loads
+    share = min(ceil_div(packets, splits * batch) * batch, lanes * budget.max_packets_per_thread(spec))
+    splits = ceil_div(packets, share) if packets else 1
+
+    words = budget.scratch_words(spec, splits, groups)
+    tiles = min(
+        ceil_div(outputs, groups), SCRATCH_WORDS // words if words else MAX_BLOCKS, MAX_BLOCKS // splits
+    )
+    grid = Grid(
+        spec.max_threads, splits, tiles, ceil_log2(groups), ceil_log2(lanes), 0, outputs, scalar_stride
+    )
+    grids = tuple(
+        grid._replace(first_output=first, tiles=min(tiles, ceil_div(outputs - first, groups)))
+        for first in range(0, outputs, tiles * groups)
+    )
+    return Plan(
+        spec, StridedShape(tuple(kept), tuple(summed), run, packets, share, footprint), grids, tiles * words
+    )
+
+
+def interleave(spec: KernelSpec, kept: list[Axis], summed: list[Axis]) -> bool:
+    """Tell whether a few outputs alternate along a contiguous run, as a complex number's parts do."""
+    return (
+        _can_pack_outputs(spec, kept)
+        and spec.packet_items % kept[0].extent == 0
+        and summed[0].stride == kept[0].extent * spec.element_bytes
+    )
+
+
+def _can_pack_outputs(spec: KernelSpec, kept: list[Axis]) -> bool:
+    # An exact accumulator is too large for a thread to hold several.
+    return bool(kept) and kept[0].stride == spec.element_bytes and not spec.is_exact
+
+
+def _cut_into_packets(
+    spec: KernelSpec, kept: list[Axis], summed: list[Axis]
+) -> tuple[KernelSpec, list[Axis], list[Axis], int, int]:
+    """Choose the axis that packets lie along. Return the new spec and axes, the run and the scalar stride."""
+    items = spec.packet_items
+    inner, *outer = summed
+
+    def along_summed(run: int, stride: int) -> list[Axis]:
+        return [Axis(ceil_div(run, items), stride), *outer]
+
+    if interleave(spec, kept, summed):
+        run = inner.extent * kept[0].extent
+        spec = spec._replace(source="window", width=kept[0].extent)
+        return spec, kept[1:], along_summed(run, PACKET_BYTES), run, kept[0].out_stride
+    if inner.stride == spec.element_bytes:
+        return spec._replace(source="window"), kept, along_summed(inner.extent, PACKET_BYTES), inner.extent, 0
+    if _can_pack_outputs(spec, kept):
+        run, _, scalar_stride = kept[0]
+        packed = Axis(ceil_div(run, items), PACKET_BYTES, items * scalar_stride)
+        spec = spec._replace(source="window", columns=True, width=items)
+        return spec, [packed, *kept[1:]], summed, run, scalar_stride
+    columns = bool(kept) and 0 < kept[0].stride < inner.stride
+    spec = spec._replace(source="gather", columns=columns)
+    return spec, kept, along_summed(inner.extent, inner.stride), inner.extent, 0
+
+
+def _share_row(spec: KernelSpec, packets: int) -> tuple[int, int]:
+    """Return the lanes and splits of one output. For batch invariance they follow from `packets` alone."""
+    if packets <= tuning.ROW_PACKETS_PER_WARP:
+        # Two lanes read a whole 32-byte sector between them.
+        lanes = max(1 << ceil_log2(ceil_div(packets, spec.loads)), 2 if packets > 2 else 1)
+        return min(lanes, WARP_THREADS), 1
+    lanes = min(1 << ceil_log2(packets // (2 * spec.loads)), spec.max_threads)
+    return lanes, min(ceil_div(packets, tuning.ROW_PACKETS_PER_BLOCK), tuning.ROW_MAX_SPLITS)
+
+
+def _share_columns(spec: KernelSpec, outputs: int, packets: int, card: Card) -> tuple[int, int]:
+    """Return the lanes and splits of one output packet: as few as fill the card."""
+    blocks = tuning.COLUMN_BLOCKS_PER_MULTIPROCESSOR * card.multiprocessors
+    blocks *= tuning.COLUMN_TILE.max_threads // spec.max_threads
+    most_lanes = spec.max_threads // min(1 << ceil_log2(outputs), WARP_THREADS)
+    lanes = min(most_lanes, 1 << ceil_log2(ceil_div(packets, 4 * spec.loads)))
+    groups = spec.max_threads // lanes
+    tiles = ceil_div(outputs, groups)
+    splits = min(blocks // tiles, packets // (2 * lanes * spec.loads))
+    if not spec.is_exact:
+        splits = min(splits, SCRATCH_WORDS // (tiles * groups * spec.partial_words))
+    return lanes, max(splits, 1)

@@ -1,0 +1,70 @@
+"""Launch shapes, as data. `python -m cute_vsum.bench --tune` prints the dense table for a card."""
+
+from typing import Final, NamedTuple
+
+KIB: Final = 2**10
+MIB: Final = 2**20
+ANY_SIZE: Final = 2**63
+
+
+class Card(NamedTuple):
+    arch: int  # 90 for sm_90
+    multiprocessors: int
+    threads_per_multiprocessor: int
+    shared_bytes_per_multiprocessor: int
+
+
+class DenseRow(NamedTuple):
+    """How to sum a dense input of up to `max_bytes`."""
+
+    max_bytes: int
+    threads: int
+    blocks_per_multiprocessor: int  # at most; 0 means one block in all
+    streaming: bool
+
+
+DENSE_TABLES: Final = {
+    # Measured on an NVIDIA H100 80GB HBM3.
+    90: (
+        DenseRow(4 * KIB, 128, 0, True),
+        DenseRow(32 * KIB, 1024, 0, True),
+        DenseRow(32 * MIB, 512, 16, True),
+        DenseRow(128 * MIB, 1024, 128, True),
+        DenseRow(512 * MIB, 832, 128, True),
+        DenseRow(ANY_SIZE, 1024, 128, False),
+    ),
+}
+
+# Not measured. 512 threads fill the SM of every supported card, and few blocks keep the float64
+# work of the finish small on cards that are slow at it.
+DEFAULT_DENSE_TABLE: Final = (
+    DenseRow(4 * KIB, 128, 0, True),
+    DenseRow(32 * KIB, 512, 0, True),
+    DenseRow(512 * MIB, 512, 16, True),
+    DenseRow(ANY_SIZE, 512, 64, False),
+)
+
+
+class Tile(NamedTuple):
+    max_threads: int
+    loads: int  # 128-bit loads that a thread has in flight
+
+
+# Measured on an NVIDIA H100 80GB HBM3, and used on every card.
+DENSE_TILE: Final = Tile(1024, 2)
+TABLE_TILE: Final = Tile(256, 4)
+ROW_TILE: Final = Tile(256, 4)
+COLUMN_TILE: Final = Tile(512, 4)
+EXACT_TILES: Final = {"bins": Tile(256, 8), "limbs": Tile(128, 8)}
+EXACT_BLOCKS_PER_MULTIPROCESSOR: Final = 4  # if shared memory allows
+TABLE_BLOCKS_PER_MULTIPROCESSOR: Final = 32
+COLUMN_BLOCKS_PER_MULTIPROCESSOR: Final = 2
+
+# A row's order of additions follows from these and its length, and never from the card or the batch.
+ROW_PACKETS_PER_WARP: Final = 512  # longer rows get more than a warp
+ROW_PACKETS_PER_BLOCK: Final = 4096  # longer rows get more than a block
+ROW_MAX_SPLITS: Final = 2048
+
+
+def dense_row(card: Card, size: int) -> DenseRow:
+    return next(row for row in DENSE_TABLES.get(card.arch, DEFAULT_DENSE_TABLE) if size <= row.max_bytes)
