@@ -1,0 +1,34 @@
+"""From a spec to a callable: looked up in memory, then on disk, and only then compiled."""
+
+import os
+import threading
+from collections.abc import Callable
+
+from cute_vsum.jit import disk
+from cute_vsum.plan.spec import KernelSpec
+
+Function = Callable[..., None]
+
+_functions: dict[KernelSpec, Function] = {}
+# The compiler is not thread-safe, and a child forked in the middle of it hangs.
+_lock = threading.RLock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+def function_for(spec: KernelSpec) -> Function:
+    if spec not in _functions:
+        with _lock:
+            if spec not in _functions:
+                _functions[spec] = disk.load(spec) or _build(spec)
+    return _functions[spec]
+
+
+def _build(spec: KernelSpec) -> Function:
+    try:
+        from cute_vsum.jit import build  # imports the compiler, which takes about a second
+    except ImportError as error:
+        raise RuntimeError(
+            f"cute_vsum cannot import the CuTe DSL ({error}); "
+            "install it with: pip install 'nvidia-cutlass-dsl>=4.8.1,<4.10'"
+        ) from error
+    return build.build(spec)

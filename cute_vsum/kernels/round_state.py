@@ -1,0 +1,30 @@
+"""Rounds an ExactSum's state."""
+
+import cuda.bindings.driver as cuda
+from cutlass import Constexpr, Int64, cute
+
+from cute_vsum.kernels import memory, rounding
+from cute_vsum.plan.fixed_point import LIMBS, OVERFLOW, STATE_WORDS
+from cute_vsum.plan.spec import KernelSpec
+
+
+@cute.kernel
+def round_state_kernel(spec: Constexpr[KernelSpec], state: Int64, out: Int64) -> None:
+    thread = cute.arch.thread_idx()[0]
+    cells = memory.shared_array(Int64, STATE_WORDS)
+    cells[thread] = memory.pointer(Int64, state)[thread]
+    cute.arch.sync_threads()
+    if thread == 0:
+        _round(spec, cells, out)
+
+
+def _round(spec: KernelSpec, cells: cute.Pointer, out: Int64) -> None:
+    total = rounding.round_limbs(spec.result, range(LIMBS), cells, 1)
+    overflowed = cells[OVERFLOW] != 0
+    total = rounding.with_infinities(total, overflowed, overflowed)
+    memory.pointer(memory.UNSIGNED[spec.result_bytes], out)[0] = rounding.result_bits(spec.result, total)
+
+
+@cute.jit
+def launch_round_state(spec: Constexpr[KernelSpec], state: Int64, out: Int64, stream: cuda.CUstream) -> None:
+    round_state_kernel(spec, state, out).launch(grid=(1, 1, 1), block=(STATE_WORDS, 1, 1), stream=stream)
