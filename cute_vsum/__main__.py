@@ -1,0 +1,85 @@
+"""Reports on the installation, runs a self-check, and manages the kernel cache."""
+
+import argparse
+import sys
+from collections.abc import Iterator
+from itertools import product
+from typing import get_args
+
+import torch
+from tqdm import tqdm
+
+from cute_vsum import environment
+from cute_vsum.api import Precision, reduce, reduce_all
+from cute_vsum.checks import DTYPES
+from cute_vsum.exact_sum import ExactSum
+from cute_vsum.jit import disk, toolchain
+
+
+def advice(facts: dict[str, str]) -> Iterator[str]:
+    for name in (name for name, version in facts.items() if version == "missing"):
+        yield f"{name} is missing, and CUDA tensors need it. Install cute_vsum with its dependencies."
+    if not torch.cuda.is_available():
+        if not toolchain.driver_version():
+            yield "No NVIDIA driver was found: only CPU tensors can be summed until one is installed."
+        elif torch.version.cuda is None:
+            yield "This torch is a CPU build. Install a CUDA build to use the GPU."
+        else:
+            yield "torch finds no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
+    if not toolchain.linker():
+        yield "No linker was found, so every process compiles its kernels anew. Install gcc or binutils."
+    if not disk.is_usable():
+        yield (
+            "The cache folder cannot be written, or other users can write to it, so every process compiles "
+            "its kernels anew. Set CUTE_VSUM_CACHE_DIR to a folder of your own."
+        )
+
+
+def self_check(device: torch.device) -> bool:
+    count = 2**21 + 1
+    x = torch.arange(count + 1, dtype=torch.float32, device=device)[1:]
+    totals = [reduce(x, dtype=torch.float64, precision=precision) for precision in ("high", "exact")]
+    return all(total.item() == count * (count + 1) // 2 for total in totals)
+
+
+def fill_cache(device: torch.device) -> None:
+    """Compile the kernels of dense totals, gradient norms and exact running totals."""
+    for dtype, precision in tqdm(list(product(DTYPES.values(), get_args(Precision))), "compiling"):
+        x = torch.ones(64, device=device).to(dtype)
+        reduce(x, precision=precision)
+        if dtype.is_floating_point and precision == "high":
+            reduce_all([x, x], transform="square", dtype=torch.float64)
+            ExactSum(device).add(x).result()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m cute_vsum", description=__doc__)
+    parser.add_argument("--clear-cache", action="store_true", help="delete the compiled kernels")
+    parser.add_argument("--fill-cache", action="store_true", help="compile the common kernels for this GPU")
+    arguments = parser.parse_args()
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if arguments.fill_cache and device.type != "cuda":
+        parser.error("--fill-cache needs the GPU that the kernels are for, and torch finds none")
+
+    try:
+        if arguments.clear_cache:
+            for entry in (entries := disk.entries()):
+                entry.unlink(missing_ok=True)
+            print(f"deleted {len(entries)} files from {disk.folder()}")
+            if not arguments.fill_cache:
+                return 0
+        facts = environment.describe()
+        print(*(f"{name}: {value}" for name, value in facts.items()), *advice(facts), sep="\n")
+        passed = self_check(device)
+        if arguments.fill_cache:
+            fill_cache(device)
+    except (OSError, RuntimeError) as error:
+        print(f"failed: {error}", file=sys.stderr)
+        return 1
+    print(f"cache: {disk.folder()} ({len(disk.entries())} kernels)")
+    print(f"self-check on the {'GPU' if device.type == 'cuda' else 'CPU'}:", "passed" if passed else "FAILED")
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

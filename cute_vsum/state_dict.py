@@ -1,0 +1,67 @@
+"""The stored form of an exact sum's state. docs/exact.md documents it."""
+
+import struct
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from cute_vsum.plan.fixed_point import LIMB_BITS, LIMBS, STATE_WORDS
+
+VERSION = 1
+KEYS = ("version", "words", "checksum")
+
+
+def encode(state: torch.Tensor) -> dict[str, Any]:
+    words = _canonical(state.tolist())
+    return {
+        "version": VERSION,
+        "words": torch.tensor(words, dtype=torch.int64, device="cpu"),
+        "checksum": _checksum(words),
+    }
+
+
+def decode(stored: Mapping[str, Any]) -> torch.Tensor:
+    """Return the state in a `state_dict`, or raise."""
+    if not isinstance(stored, Mapping):
+        raise TypeError(f"expected the dict that ExactSum.state_dict() returns, not {type(stored).__name__}")
+    version = stored.get("version")
+    if type(version) is int and version > VERSION:
+        raise ValueError(
+            f"this ExactSum state has format version {version}, and this cute_vsum reads up to {VERSION}; "
+            "upgrade cute_vsum"
+        )
+    if damage := _find_damage(stored):
+        raise ValueError(f"this ExactSum state is damaged: {damage}; restore it from another copy")
+    state: torch.Tensor = stored["words"]
+    return state
+
+
+def _find_damage(stored: Mapping[str, Any]) -> str | None:
+    if set(stored) != set(KEYS):
+        return f"its keys are {list(stored)} rather than {list(KEYS)}"
+    version, state, checksum = (stored[key] for key in KEYS)
+    if type(version) is not int or version != VERSION:
+        return f"{version!r} is not a format version"
+    is_dense = isinstance(state, torch.Tensor) and state.layout == torch.strided and not state.is_meta
+    if not is_dense or state.dtype != torch.int64 or state.shape != (STATE_WORDS,):
+        return f"'words' is not an int64 tensor of {STATE_WORDS} elements"
+    words = state.tolist()
+    if type(checksum) is not int or checksum != _checksum(words):
+        return "its checksum does not match"
+    if words != _canonical(words) or abs(words[LIMBS - 1]) > 2**LIMB_BITS:
+        return "its words are out of range"
+    return None
+
+
+def _canonical(words: list[int]) -> list[int]:
+    """Pass all carries, so that equal sums are stored alike. With a flag up, the limbs mean nothing."""
+    flags = [int(flag != 0) for flag in words[LIMBS:]]
+    total = 0 if any(flags) else sum(limb << (LIMB_BITS * index) for index, limb in enumerate(words[:LIMBS]))
+    lower = [(total >> (LIMB_BITS * index)) % 2**LIMB_BITS for index in range(LIMBS - 1)]
+    return [*lower, total >> (LIMB_BITS * (LIMBS - 1)), *flags]
+
+
+def _checksum(words: list[int]) -> int:
+    return zlib.crc32(struct.pack(f"<{STATE_WORDS}q", *words))

@@ -1,0 +1,109 @@
+"""Derivatives, torch.func and torch's modes."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch.autograd import forward_ad, gradcheck, gradgradcheck
+
+from cute_vsum import reduce, reduce_all
+from tests.oracle import small_integers
+
+
+def check_derivatives(function, *inputs):
+    assert gradcheck(function, inputs, check_forward_ad=True, check_batched_grad=True)
+    assert gradgradcheck(function, inputs, check_fwd_over_rev=True)
+
+
+def leaf(device, *shape, dtype=torch.float64):
+    return torch.randn(shape, dtype=dtype, device=device, requires_grad=True)
+
+
+@pytest.mark.parametrize("transform", [None, "abs", "square"])
+@pytest.mark.parametrize(
+    ("dim", "keepdim"), [(None, False), (None, True), (-1, False), ((0, 2), False), (1, True)]
+)
+def test_gradcheck(device, transform, dim, keepdim):
+    check_derivatives(partial(reduce, dim=dim, keepdim=keepdim, transform=transform), leaf(device, 2, 3, 2))
+
+
+def test_gradcheck_of_complex_and_exact_sums(device):
+    check_derivatives(lambda z: reduce(z.conj(), dim=0), leaf(device, 3, 2, dtype=torch.complex128))
+    check_derivatives(partial(reduce, dtype=torch.complex128), leaf(device, 3))
+    check_derivatives(partial(reduce, precision="exact"), leaf(device))
+
+
+@pytest.mark.parametrize("transform", [None, "abs", "square"])
+def test_gradcheck_of_reduce_all(device, transform):
+    constant = torch.arange(3, device=device)
+    check_derivatives(
+        lambda a, b: reduce_all([a, constant, b.t(), a], transform=transform),
+        leaf(device, 3),
+        leaf(device, 2, 2),
+    )
+
+
+def test_the_gradient_has_the_input_type_and_survives_widening(device):
+    x = torch.full((3,), 2.0**15, dtype=torch.float16, device=device, requires_grad=True)
+    (reduce(x, transform="square", dtype=torch.float32) * 2.0**-30).backward()
+    assert (x.grad.dtype, x.grad.tolist()) == (torch.float16, [2.0**-14] * 3)
+
+
+def test_writing_out_bumps_its_version(device):
+    weight, out = leaf(device), torch.ones((), dtype=torch.float64, device=device)
+    product = weight * out
+    reduce(torch.ones(3, device=device), out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.backward()
+
+
+def test_out_is_refused_in_forward_mode(device):
+    x = torch.ones(3, device=device)
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="automatic differentiation"):
+        reduce(forward_ad.make_dual(x, x), x.new_empty(()))
+
+
+def test_parameters_and_inference_mode(device):
+    weight = torch.nn.Parameter(torch.ones(5, device=device))
+    assert reduce(weight).requires_grad
+    with torch.no_grad():
+        assert reduce(weight, weight.new_empty(())).item() == 5
+    with torch.inference_mode():
+        out = reduce(weight * 2, weight.new_empty(()))
+    with pytest.raises(RuntimeError, match="inference mode"):
+        reduce(weight.detach(), out)
+    assert out.item() == 10
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.int32], ids=str)
+def test_autocast_gives_the_type_that_torch_does(device, dtype):
+    x = torch.ones(1001, dtype=dtype, device=device)
+    with torch.autocast(device.type, torch.bfloat16):
+        assert torch.equal(reduce(x), x.sum())
+        assert reduce(x).dtype == reduce_all([x, x]).dtype == x.sum().dtype
+
+
+@pytest.mark.parametrize(("dim", "keepdim"), [(None, False), (None, True), (0, False), (-1, True)])
+@pytest.mark.parametrize("batch_dim", [0, 2])
+def test_vmap(device, dim, keepdim, batch_dim):
+    x = small_integers(3, 4, 5).to(device)
+    ours, theirs = (
+        torch.vmap(partial(f, dim=dim, keepdim=keepdim), batch_dim)(x) for f in (reduce, torch.sum)
+    )
+    assert torch.equal(ours, theirs)
+
+
+def test_torch_func(device):
+    x = small_integers(3, 4).to(device)
+    squares = partial(reduce, transform="square")
+    assert torch.equal(torch.vmap(reduce)(x[0]), x[0])
+    assert torch.equal(torch.vmap(torch.func.grad(squares))(x), 2 * x)
+    assert torch.equal(torch.func.jvp(squares, (x,), (x,))[1], 2 * (x * x).sum())
+    assert torch.equal(torch.func.hessian(squares)(x[0]), 2 * torch.eye(4, device=device))
+    assert torch.equal(torch.vmap(lambda row: reduce_all([row, x]))(x), x.sum(1) + x.sum())
+
+
+def test_zeros_without_memory(device):
+    zeros = torch._efficientzerotensor((4, 3), device=device)
+    assert reduce(zeros, dim=0).tolist() == [0, 0, 0]
+    assert reduce_all([zeros, zeros + 1]).item() == 12

@@ -1,0 +1,52 @@
+"""ExactSum.all_reduce over real process groups on loopback."""
+
+import math
+
+import pytest
+import torch
+
+from tests.processes import finish, start_python
+
+RANK = """
+import sys, torch, torch.distributed as dist, cute_vsum
+folder, backend, device, rank, world = *sys.argv[1:4], *map(int, sys.argv[4:])
+dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=world)
+shard = torch.load(f"{folder}/shards.pt")[rank].to(device)
+print(cute_vsum.ExactSum(device).add(shard).all_reduce().result().item().hex())
+alone = [dist.new_group([member]) for member in range(world)][rank]
+print(cute_vsum.ExactSum(device).add(torch.ones(rank + 1, device=device)).all_reduce(alone).result().item())
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize(
+    ("backend", "where", "sizes"),
+    [
+        ("gloo", "cpu", [30_000]),
+        ("gloo", "cpu", [29_999, 1]),
+        ("gloo", "cpu", [7, 0, 29_993]),
+        pytest.param("nccl", "cuda", [30_000], marks=pytest.mark.gpu),
+        pytest.param("gloo", "cuda", [11_111, 18_889], marks=pytest.mark.gpu),
+    ],
+    ids=str,
+)
+def test_every_rank_gets_the_true_sum(tmp_path, backend, where, sizes):
+    large = torch.randn(10_000, dtype=torch.float64) * 1e200
+    x = torch.cat([large, torch.randn(10_000, dtype=torch.float64), -large])
+    torch.save(x.split(sizes), tmp_path / "shards.pt")
+    ranks = [
+        start_python(
+            "-c",
+            RANK,
+            tmp_path,
+            backend,
+            where,
+            rank,
+            len(sizes),
+            GLOO_SOCKET_IFNAME="lo",
+            NCCL_SOCKET_IFNAME="lo",
+        )
+        for rank in range(len(sizes))
+    ]
+    for rank, process in enumerate(ranks):
+        assert finish(process).split()[-2:] == [math.fsum(x.tolist()).hex(), str(rank + 1.0)]

@@ -1,0 +1,139 @@
+"""ExactSum in one process."""
+
+import io
+import math
+from fractions import Fraction
+
+import pytest
+import torch
+
+from cute_vsum import ExactSum
+from tests import hostile
+from tests.oracle import FLOAT8S, FLOATS, assert_is, assert_sum, numbers, random_bits, rounded
+from tests.processes import ROOT
+
+
+def words(total):
+    return total.state_dict()["words"].tolist()
+
+
+def test_mixed_types_and_views(device):
+    pieces = [random_bits(9001, dtype) for dtype in FLOATS[1:] + FLOAT8S]
+    pieces += [torch.randn(30, 7, dtype=torch.float64)[:, 1:] * 1e30, torch.arange(5), torch.empty(0)]
+    total, values = ExactSum(device), []
+    assert_is(total.result(), 0.0)
+    for piece in pieces:
+        assert total.add(piece.to(device)) is total
+        values += numbers(piece)
+        assert_sum(total.result(), values, "exact")
+
+
+@pytest.mark.parametrize("result", FLOATS, ids=str)
+def test_result_is_correctly_rounded(device, result):
+    for values in list(hostile.near_ties(result))[:80]:
+        total = ExactSum(device).add(*torch.tensor(values, dtype=torch.float64, device=device))
+        rounded_total = total.result(result)
+        assert (rounded_total.shape, rounded_total.device.type) == ((), device.type)
+        assert_sum(rounded_total, values, "exact")
+
+
+def test_state_depends_only_on_the_values(device):
+    x = random_bits(50_000, torch.float64)
+    first, *others = x[torch.randperm(len(x))].split([1, 20_000, 0, 29_999])
+    merged = ExactSum(device).add(*(piece.to(device) for piece in others)).merge(ExactSum("cpu").add(first))
+    assert words(merged) == words(ExactSum("cpu").add(x)) == words(ExactSum("cpu").merge(merged))
+
+
+def test_lazy_negation_and_special_values(device):
+    z = torch.tensor([1 + 2j, 3 + 5j], device=device)
+    total = ExactSum(device).add(z.conj().imag)
+    assert total.result().item() == -7
+    z.imag[0] = math.inf
+    assert_is(total.add(z.conj().imag).result(), -math.inf)
+    assert_is(total.merge(ExactSum(device).add(z.imag)).result(), math.nan)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_capacity_and_overflow(device, sign):
+    largest = torch.tensor([sign * torch.finfo(torch.float64).max], dtype=torch.float64, device=device)
+    up, down = ExactSum(device).add(largest), ExactSum(device).add(-largest)
+    for _ in range(72):
+        up.merge(up)
+        down.merge(down)
+    assert_is(up.result(), sign * math.inf)
+    assert ExactSum(device).add(torch.ones(3, device=device)).merge(up).merge(down).result().item() == 3
+    for _ in range(70):
+        up.merge(up)
+        down.merge(down)
+    assert_is(up.merge(down).result(), math.nan)
+
+
+def test_adds_in_and_after_inference_mode_and_without_gradients(device):
+    x = torch.ones(3, device=device, requires_grad=True)
+    with torch.inference_mode():
+        total = ExactSum(device).add(x)
+    result = total.add(x).merge(total).result()
+    assert (result.item(), result.requires_grad) == (12, False)
+
+
+def test_survives_saving(device):
+    x = random_bits(100, torch.float32)
+    total = ExactSum(device).add(x.to(device))
+    state = total.state_dict()
+    total.add(x.to(device))
+    torch.save(state, file := io.BytesIO())
+    file.seek(0)
+    total.load_state_dict(torch.load(file, weights_only=True, map_location=device))
+    assert_sum(total.add(x[:9].to(device)).result(), numbers(x) + numbers(x[:9]), "exact")
+
+
+def test_opens_the_stored_sample_of_format_1(device):
+    """The sample holds -1e300 + 0.1 + 2**-1074. It must never be written again."""
+    stored = torch.load(ROOT / "tests/data/exact_sum_v1.pt", weights_only=True)
+    limbs = stored["words"].tolist()[:68]
+    value = sum(limb * Fraction(2) ** (32 * index - 1078) for index, limb in enumerate(limbs))
+    assert value == Fraction(-1e300) + Fraction(0.1) + Fraction(hostile.TINY)
+    total = ExactSum(device)
+    total.load_state_dict(stored)
+    assert total.result().item() == rounded(value, torch.float64)
+    total.add(torch.tensor([1e300, -0.1], dtype=torch.float64, device=device))
+    assert total.result().item() == hostile.TINY
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda s: s.update(version=2), "upgrade cute_vsum"),
+        (lambda s: s.update(version="1"), "not a format version"),
+        (lambda s: s.pop("checksum"), "its keys"),
+        (lambda s: s.update(words=s["words"][1:]), "int64 tensor of 71"),
+        (lambda s: s.update(words=s["words"].double()), "int64 tensor of 71"),
+        (lambda s: s.update(words=None), "int64 tensor of 71"),
+        (lambda s: s["words"][40].add_(1), "checksum"),
+    ],
+)
+def test_a_bad_state_changes_nothing(device, change, message):
+    state = ExactSum("cpu").add(torch.ones(2)).state_dict()
+    change(state)
+    total = ExactSum(device).add(torch.ones(5, device=device))
+    with pytest.raises(ValueError, match=message):
+        total.load_state_dict(state)
+    assert total.result().item() == 5
+
+
+def test_bad_arguments_change_nothing(device):
+    x = torch.ones(5, device=device)
+    total = ExactSum(device).add(x)
+    for error, message, call in (
+        (TypeError, r"tensors\[1\] is torch.complex64", lambda: total.add(x, x * 1j)),
+        (TypeError, "must be a torch.Tensor", lambda: total.add([1.0])),
+        (ValueError, "is on meta", lambda: total.add(x.to("meta"))),
+        (TypeError, "use add for tensors", lambda: total.merge(x)),
+        (TypeError, "dtype must be", lambda: total.result(torch.int64)),
+        (TypeError, "state_dict", lambda: total.load_state_dict(x)),
+        (RuntimeError, "init_process_group", total.all_reduce),
+        (ValueError, "not on meta", lambda: ExactSum("meta")),
+    ):
+        with pytest.raises(error, match=message):
+            call()
+    assert total.result().item() == 5
