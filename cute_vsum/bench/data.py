@@ -1,0 +1,39 @@
+"""The benchmark's inputs."""
+
+import torch
+
+TASK_SIZES = (1_638_400, 3_276_800, 6_553_600, 13_107_200, 26_214_400, 52_428_800)
+
+
+def task_vector(count: int, device: torch.device) -> torch.Tensor:
+    """Return vectorsum_v2's data: normal, at a random scale and offset."""
+    scale, offset = torch.empty(()).uniform_(0.1, 10).item(), torch.empty(()).uniform_(-100, 100).item()
+    return torch.empty(count, device=device).normal_(offset, scale)
+
+
+def typical(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Return zero-mean normal floats, or small integers."""
+    if dtype.is_floating_point or dtype.is_complex:
+        return torch.randn(count, dtype=dtype if dtype.itemsize > 1 else None, device=device).to(dtype)
+    return torch.randint(2 if dtype == torch.bool else 100, (count,), dtype=dtype, device=device)
+
+
+def whole_range(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Return random bit patterns, but for the top exponents, where a peer's partial sums would overflow."""
+    values = torch.randint(256, (count * dtype.itemsize,), dtype=torch.uint8, device=device).view(dtype)
+    return values.where(values.abs() < torch.finfo(dtype).max / 2**16, 1.0)
+
+
+def gpt2_small_shapes() -> list[tuple[int, ...]]:
+    width = 768
+    norm: list[tuple[int, ...]] = [(width,), (width,)]
+    linears = ((width, 3 * width), (width, width), (width, 4 * width), (4 * width, width))
+    block = 2 * norm + [shape for weight in linears for shape in (weight, weight[1:])]
+    return [(50257, width), (1024, width), *12 * block, *norm]
+
+
+def ill_conditioned(count: int, spread: int, device: torch.device) -> torch.Tensor:
+    """Return float32 values: a third near one, and pairs that cancel, of sizes up to 2**spread."""
+    large = torch.rand(count // 3) * 2.0 ** (torch.rand(count // 3) * spread)
+    values = torch.cat([large, -large, torch.rand(count - 2 * len(large))])
+    return values[torch.randperm(count)].to(device)

@@ -1,0 +1,120 @@
+"""The other sums of a float32 vector, each as a function that binds a tensor to a call."""
+
+import ctypes
+import runpy
+import shutil
+import subprocess
+import sys
+import tempfile
+import types
+from collections.abc import Callable, Sequence
+from functools import partial
+from importlib import import_module, util
+from pathlib import Path
+
+import torch
+
+from cute_vsum.device import card_of
+
+Call = Callable[[], torch.Tensor]
+Peer = Callable[[torch.Tensor], Call]
+
+TORCH = "torch.sum"
+
+
+class Unavailable(Exception):
+    """A peer cannot run here; the message says why."""
+
+
+def find_peers(device: torch.device, files: Sequence[Path]) -> tuple[dict[str, Peer], dict[str, str]]:
+    """Return the peers that work here, and the reason why each of the others is skipped."""
+    makers: dict[str, Callable[[], Peer]] = {"torch.compile": _compiled, "CUB": _cub}
+    makers |= {file.stem: partial(_entry, file) for file in files}
+    peers: dict[str, Peer] = {TORCH: torch_sum}
+    skipped = {}
+    for name, make in makers.items():
+        try:
+            if device.type != "cuda":
+                raise Unavailable("it needs a GPU")
+            peer = make()
+            peer(torch.ones(4096, device=device))()
+            peers[name] = peer
+        except Exception as error:  # other people's code: anything may go wrong, and the race goes on
+            skipped[name] = str(error).strip().partition("\n")[0] or type(error).__name__
+    return peers, skipped
+
+
+def torch_sum(tensor: torch.Tensor, dim: int | None = None) -> Call:
+    out = tensor.sum(dim)
+    return lambda: torch.sum(tensor, dim, out=out)
+
+
+def _compiled() -> Peer:
+    if not util.find_spec("triton"):
+        raise Unavailable("Triton is not installed")
+
+    def total(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.sum()
+
+    def bind(tensor: torch.Tensor) -> Call:
+        torch.compiler.reset()  # each size gets kernels of its own, past any limit on recompiles
+        return partial(torch.compile(total, dynamic=False, fullgraph=True), tensor)
+
+    return bind
+
+
+def _cub() -> Peer:
+    if nvcc := shutil.which("nvcc"):
+        return _cub_from_source(nvcc)
+    if not util.find_spec("cupy"):
+        raise Unavailable("neither nvcc nor CuPy is installed")
+    cupy = import_module("cupy")  # its sum is CUB's
+
+    def bind(tensor: torch.Tensor) -> Call:
+        out = tensor.new_empty(())
+        source, target = cupy.from_dlpack(tensor), cupy.from_dlpack(out)
+
+        def call() -> torch.Tensor:
+            source.sum(out=target)
+            return out
+
+        return call
+
+    return bind
+
+
+def _cub_from_source(nvcc: str) -> Peer:
+    arch = card_of(torch.cuda.current_device()).arch
+    with tempfile.TemporaryDirectory() as folder:
+        source, binary = Path(__file__).with_name("cub_sum.cu"), f"{folder}/cub_sum.so"
+        command = [nvcc, "-O3", f"-arch=sm_{arch}", "--shared", "-Xcompiler=-fPIC", str(source), "-o", binary]
+        if (built := subprocess.run(command, capture_output=True, text=True)).returncode:
+            raise Unavailable(f"nvcc failed: {built.stderr}")
+        function = ctypes.CDLL(binary).cub_sum
+    pointer, size = ctypes.c_void_p, ctypes.c_size_t
+    function.argtypes = [pointer, size, pointer, pointer, size, pointer]
+    scratch = torch.empty(2**20, dtype=torch.uint8, device="cuda")
+
+    def bind(tensor: torch.Tensor) -> Call:
+        out = tensor.new_empty(())
+        stream = torch.cuda.current_stream().cuda_stream
+
+        def call() -> torch.Tensor:
+            if code := function(
+                scratch.data_ptr(), scratch.nbytes, tensor.data_ptr(), out.data_ptr(), tensor.numel(), stream
+            ):
+                raise RuntimeError(f"CUB failed with CUDA error {code}")
+            return out
+
+        return call
+
+    return bind
+
+
+def _entry(file: Path) -> Peer:
+    """Load an entry for GPU MODE's vectorsum_v2, which imports two type aliases from the harness."""
+    task = types.ModuleType("task")
+    vars(task).update(input_t=tuple[torch.Tensor, torch.Tensor], output_t=torch.Tensor)
+    sys.modules.setdefault("task", task)
+    custom_kernel = runpy.run_path(str(file))["custom_kernel"]
+    return lambda tensor: partial(custom_kernel, (tensor, tensor.new_empty(1)))

@@ -1,0 +1,54 @@
+"""One input and its contenders: checked first, then timed."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from cute_vsum.bench import floor, timing
+
+OURS = "cute_vsum"
+
+
+@dataclass
+class Race:
+    name: str
+    tensor: torch.Tensor  # what the fresh protocol rewrites
+    size: int  # bytes of input
+    protocols: tuple[str, ...]
+    calls: dict[str, Callable[[], Any]] = field(default_factory=dict)
+
+    def enter(self, name: str, call: Callable[[], torch.Tensor], expected: "Expected") -> None:
+        """Admit a contender if its result is right."""
+        result = call()
+        error = (result.to(expected.total.dtype).reshape(expected.total.shape) - expected.total).abs()
+        # Loose enough for a peer that adds in float32 and rounds to its own type.
+        rounding = torch.finfo(result.dtype).eps if result.is_floating_point() or result.is_complex() else 0
+        if not (error <= rounding * expected.total.abs() + expected.slack).all():
+            raise SystemExit(f"{name} is wrong on {self.name}: off by up to {error.max().item():.3g}")
+        self.calls[name] = call
+
+    def run(self, repeats: int) -> Iterator[dict[str, Any]]:
+        for protocol in self.protocols:
+            times = floor.keep_fastest(timing.measure(self.calls, protocol, self.tensor, repeats))
+            yield {"case": self.name, "bytes": self.size, "protocol": protocol, "microseconds": times}
+
+
+@dataclass
+class Expected:
+    total: torch.Tensor
+    slack: torch.Tensor | int
+
+
+def expect(tensor: torch.Tensor, dim: int | None = None, square: bool = False) -> Expected:
+    """Sum with torch in a wide type. A total goes by chunks, to spare memory."""
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return Expected(tensor.sum(dim), 0)
+    wide = torch.complex128 if tensor.is_complex() else torch.float64
+    totals, magnitudes = [], []
+    for chunk in tensor.split(2**27) if dim is None else [tensor]:
+        values = chunk.to(wide) ** 2 if square else chunk.to(wide)
+        totals.append(values.sum(dim))
+        magnitudes.append(values.abs().sum(dim))
+    return Expected(torch.stack(totals).sum(0), 1e-5 * torch.stack(magnitudes).sum(0))

@@ -1,0 +1,49 @@
+"""Prints results as Markdown tables."""
+
+from collections.abc import Iterator, Sequence
+from statistics import geometric_mean
+from typing import Any
+
+from cute_vsum.bench.race import OURS
+
+Rows = list[dict[str, Any]]
+
+
+def format_suite(suite: str, rows: Rows) -> str:
+    if suite == "accuracy":
+        body = [
+            [f"{row['condition']:.1e}", *(f"{ulps:.3g}" for ulps in row["ulps"].values())] for row in rows
+        ]
+        return _table("accuracy: error in float32 ulps", ["condition", *rows[0]["ulps"]], body)
+    if suite == "startup":
+        return _table(
+            "startup: import and first sum",
+            ["cache", "seconds"],
+            [[r["cache"], f"{r['seconds']:.2f}"] for r in rows],
+        )
+    return "\n".join(_time_tables(suite, rows))
+
+
+def _time_tables(suite: str, rows: Rows) -> Iterator[str]:
+    for protocol in dict.fromkeys(row["protocol"] for row in rows):
+        chosen = [row for row in rows if row["protocol"] == protocol]
+        others = list(dict.fromkeys(name for row in chosen for name in row["microseconds"] if name != OURS))
+        body = []
+        ratios: dict[str, list[float]] = {name: [] for name in others}
+        for row in chosen:
+            times = row["microseconds"]
+            cells = [row["case"], f"{times[OURS]:.1f}", f"{row['bytes'] / times[OURS] / 1e6:.2f}"]
+            for name in others:
+                if name in times:
+                    ratios[name].append(times[name] / times[OURS])
+                cells.append(f"{times[name]:.1f} ({ratios[name][-1]:.3f})" if name in times else "")
+            body.append(cells)
+        body.append(["geometric mean", "", "", *(f"({geometric_mean(ratios[name]):.3f})" for name in others)])
+        yield _table(f"{suite}, {protocol}: microseconds (times ours)", ["case", OURS, "TB/s", *others], body)
+
+
+def _table(title: str, header: Sequence[str], body: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(header, *body, strict=True)]
+    lines = [header, ["-" * width for width in widths], *body]
+    rows = ("| " + " | ".join(map(str.rjust, line, widths)) + " |" for line in lines)
+    return "\n".join(["", title, *rows])

@@ -1,0 +1,64 @@
+"""The timing protocols. docs/performance.md says what each stands for."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+Contenders = Mapping[str, Callable[[], object]]
+
+DEVICE_PROTOCOLS = ("dirty", "clean", "fresh")
+FLUSH_BYTES = 256 * 2**20
+HEAD_START_CYCLES = 10_000_000
+HOST_LOOP_CALLS = 200
+
+
+def measure(contenders: Contenders, protocol: str, tensor: torch.Tensor, repeats: int) -> dict[str, float]:
+    """Return each contender's median time in microseconds, from runs interleaved in random order."""
+    names = list(contenders)
+    order = [name for _ in range(repeats) for name in random.sample(names, len(names))]
+    calls = [contenders[name] for name in order]
+    if protocol in DEVICE_PROTOCOLS:
+        times = _device_times(calls, protocol, tensor)
+    else:
+        times = [_host_time(call) if protocol == "host" else _wall_time(call) for call in calls]
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    for name, microseconds in zip(order, times, strict=True):
+        samples[name].append(microseconds)
+    return {name: statistics.median(values) for name, values in samples.items()}
+
+
+def _device_times(calls: list[Callable[[], object]], protocol: str, tensor: torch.Tensor) -> list[float]:
+    flush = torch.empty(FLUSH_BYTES // 4, device=tensor.device)
+    events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in calls]
+    stream = torch.cuda.current_stream()
+    torch.cuda._sleep(HEAD_START_CYCLES)  # the host stays ahead, so its time is in no measurement
+    for call, (start, end) in zip(calls, events, strict=True):
+        flush.zero_()
+        if protocol == "clean":
+            flush.sum()
+        elif protocol == "fresh":
+            tensor.mul_(1)
+        start.record(stream)
+        call()
+        end.record(stream)
+    torch.cuda.synchronize()
+    return [1e3 * start.elapsed_time(end) for start, end in events]
+
+
+def _host_time(call: Callable[[], object]) -> float:
+    def loop() -> None:
+        for _ in range(HOST_LOOP_CALLS):
+            call()
+
+    return _wall_time(loop) / HOST_LOOP_CALLS
+
+
+def _wall_time(call: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    call()
+    torch.cuda.synchronize()
+    return 1e6 * (time.perf_counter() - start)

@@ -1,0 +1,64 @@
+"""Sweeps the launch shapes of a dense sum, and prints the table for `plan.tuning`."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import product
+from statistics import mean
+from typing import Any
+
+import torch
+
+from cute_vsum.bench import floor
+from cute_vsum.bench.race import Race, expect
+from cute_vsum.bench.suites import Setting
+from cute_vsum.bench.timing import DEVICE_PROTOCOLS
+from cute_vsum.device import card_of
+from cute_vsum.launcher import Launch
+from cute_vsum.plan.dense import plan_span
+from cute_vsum.plan.spec import SCRATCH_WORDS, KernelSpec
+from cute_vsum.plan.tuning import ANY_SIZE, MIB, DenseRow
+
+SIZES = tuple(2**power for power in (8, 10, 12, 14, 16, 18, *range(20, 29), 30))
+THREADS = (128, 256, 512, 768, 896, 1024)
+BLOCKS_PER_MULTIPROCESSOR = (0, 2, 4, 8, 16, 32, 64, 128)
+TOLERANCE = 1.005  # a row grows to the next size if it is this close to the best
+
+
+def measure_candidates(setting: Setting, repeats: int) -> Iterator[dict[str, Any]]:
+    """Yield, for each size, every candidate row's times under the three protocols."""
+    index = torch.cuda.current_device()
+    card = card_of(index)
+    for x in setting.vectors(SIZES):
+        race, expected, out = Race(f"{len(x):,}", x, x.nbytes, DEVICE_PROTOCOLS), expect(x), x.new_empty(())
+        plans = {}
+        for row in product(THREADS, BLOCKS_PER_MULTIPROCESSOR, (True, False)):
+            plan = plan_span(KernelSpec("sum", card.arch), x.nbytes, card, DenseRow(ANY_SIZE, *row))
+            hopeless = (row[1] == 0 and x.nbytes > MIB) or (not row[2] and x.nbytes < 256 * MIB)
+            if not hopeless and 2 * plan.scratch_words <= SCRATCH_WORDS:  # complex sums take two words
+                plans[row] = str(plan)
+                race.enter(str(plan), partial(floor.run, Launch(plan, index), x, out), expected)
+        results = [result["microseconds"] for result in race.run(repeats)]
+        yield {
+            "bytes": x.nbytes,
+            "times": {repr(row): [times[plan] for times in results] for row, plan in plans.items()},
+        }
+
+
+def format_table(results: list[dict[str, Any]]) -> str:
+    """Cover the sizes with few rows, each within the tolerance of the best mean of the protocols."""
+    rows: list[tuple[int, dict[str, float]]] = []
+    for result in results:
+        means = {row: mean(times) for row, times in result["times"].items()}
+        good = {row: time for row, time in means.items() if time <= TOLERANCE * min(means.values())}
+        if rows and (shared := {row: time for row, time in good.items() if row in rows[-1][1]}):
+            rows[-1] = result["bytes"], shared
+        else:
+            rows.append((result["bytes"], good))
+    # A boundary lies between two measured sizes.
+    limits = [f"{size * 3 // 2:_}" for size, _ in rows[:-1]] + ["ANY_SIZE"]
+    lines = [
+        f"    DenseRow({limit}, {min(good, key=good.__getitem__)[1:]},"
+        for limit, (_, good) in zip(limits, rows, strict=True)
+    ]
+    arch = card_of(torch.cuda.current_device()).arch
+    return "\n".join([f"# Measured on an {torch.cuda.get_device_name()}.", f"{arch}: (", *lines, "),"])
