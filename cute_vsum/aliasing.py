@@ -9,8 +9,16 @@ import torch
 MAX_WORK = 100_000  # deciding overlap is NP-hard in general; past this, views count as overlapping
 
 
+def with_memory(tensor: torch.Tensor, name: str) -> torch.Tensor:
+    """Return a tensor that can be read. Autograd makes zeros that have no memory; others must have it."""
+    if tensor._is_zerotensor():
+        return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
+    check_storage(tensor, name)
+    return tensor
+
+
 def check_storage(tensor: torch.Tensor, name: str) -> None:
-    if tensor.numel() and not tensor.untyped_storage().nbytes():
+    if tensor.numel() and not (tensor.data_ptr() and tensor.untyped_storage().nbytes()):
         raise RuntimeError(f"{name} has no memory: its storage was freed or never allocated")
     if tensor.data_ptr() % tensor.element_size():
         raise ValueError(f"{name} does not start on a multiple of its element size; pass a clone")

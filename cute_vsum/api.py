@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 from cute_vsum import checks, eager, eager_all, ops
 from cute_vsum.checks import DTYPES, Options
-from cute_vsum.routing import are_plain, is_plain, is_watched
+from cute_vsum.routing import are_plain, is_plain, is_watched, may_repeat
 
 Precision = Literal["high", "fast", "exact"]
 Strategy = Literal["auto", "single_pass", "two_pass", "atomic"]
@@ -40,13 +40,17 @@ def reduce(
         strategy: How the blocks of a total meet. All but "atomic" give the same bits on every run.
         transform: Sum absolute values or squares, taken after widening.
     """
+    given = (tuple(dim) if type(dim) is list else dim, keepdim, dtype, precision, strategy, transform)
+    if may_repeat(tensor) and (total := eager.repeat(tensor, out, given)) is not None:
+        return total
+
+    options = Options(*given)
     if dtype is None and out is None and torch.is_autocast_enabled("cuda"):
-        dtype = _autocast_result([tensor])
-    options = (tuple(dim) if type(dim) is list else dim, keepdim, dtype, precision, strategy, transform)
+        options = options._replace(dtype=_autocast_result([tensor]))
     if not is_watched() and is_plain(tensor) and (out is None or is_plain(out)):
         return eager.reduce(tensor, out, options)
 
-    request, _ = checks.check_reduce(tensor, out, Options(*options))
+    request, _ = checks.check_reduce(tensor, out, options)
     _check_no_derivative([tensor], out)
     resolved = Options(request.dims, keepdim, DTYPES[request.result], precision, strategy, transform)
     return _write(ops.reduce(tensor, resolved), out)

@@ -49,7 +49,7 @@ def check_reduce(
 ) -> tuple[Request, tuple[int, ...]]:
     """Return the request that `reduce`'s arguments make, and the shape of its result."""
     check_tensor(tensor, "tensor")
-    _check_choices(options)
+    check_options(options)
     dims = _resolve_dims(options.dim, tensor.dim())
     if dims is not None and options.strategy != "auto":
         raise ValueError(f"strategy={options.strategy!r} is for totals; with dim, only 'auto' is allowed")
@@ -66,7 +66,7 @@ def check_reduce_all(
     tensors: Sequence[torch.Tensor], positions: Iterable[int], out: torch.Tensor | None, options: Options
 ) -> str:
     """Return `reduce_all`'s result type. `positions` has at least the first tensor of each kind."""
-    _check_choices(options)
+    check_options(options)
     positions = list(positions)
     promoted = torch.bool if tensors else torch.get_default_dtype()
     for position in positions:
@@ -86,12 +86,9 @@ def check_reduce_all(
     return result
 
 
-def check_writable(out: torch.Tensor) -> None:
-    if out.is_inference() and not torch.is_inference_mode_enabled():
+def check_modes(strategy: str, out: torch.Tensor | None) -> None:
+    if out is not None and out.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError("out was made in inference mode and cannot be written outside it; pass a clone")
-
-
-def check_repeatable(strategy: str) -> None:
     if strategy == "atomic" and torch.are_deterministic_algorithms_enabled():
         raise RuntimeError(
             "strategy='atomic' does not give the same bits on every run, and "
@@ -106,7 +103,7 @@ def result_shape(shape: Sequence[int], dims: Sequence[int] | None, keepdim: bool
     )
 
 
-def _check_choices(options: Options) -> None:
+def check_options(options: Options) -> None:
     for name, value, allowed in (
         ("precision", options.precision, PRECISIONS),
         ("strategy", options.strategy, STRATEGIES),
@@ -116,6 +113,8 @@ def _check_choices(options: Options) -> None:
             raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
     if not isinstance(options.keepdim, bool):
         raise TypeError(f"keepdim must be True or False, not {options.keepdim!r}")
+    if not isinstance(options.dtype, torch.dtype | None):
+        raise TypeError(f"dtype must be a torch.dtype, not {options.dtype!r}")
 
 
 def _resolve_dims(dim: Any, rank: int) -> tuple[int, ...] | None:
@@ -152,8 +151,6 @@ def _check_out(out: torch.Tensor, shape: tuple[int, ...], device: torch.device |
 
 
 def _resolve_result(dtype: torch.dtype | None, out: torch.Tensor | None, default: str) -> str:
-    if dtype is not None and not isinstance(dtype, torch.dtype):
-        raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
     if out is not None:
         if dtype not in (None, out.dtype):
             raise TypeError(f"dtype={dtype} disagrees with out, which is {out.dtype}; give only one of them")

@@ -1,106 +1,115 @@
-"""Sums many real tensors to one total, now.
+"""Sums many tensors that have memory to one total, now.
 
 The tensors are cut into pieces of one launch each: the dense ones of each type together, any other
-alone. Several pieces meet in unrounded subtotals, or in an exact state. The host's time per tensor
-is what matters here, hence the passes with `map`.
+alone. Several pieces meet in unrounded subtotals, or in an exact state. A call like an earlier one
+reuses its checks and its pieces.
 """
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections import defaultdict
 from operator import attrgetter
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from cute_vsum import aliasing, checks, eager, launcher, states
 from cute_vsum.checks import DTYPES, NAMES, Options
+from cute_vsum.memo import Memo
 from cute_vsum.plan import dtypes, layout
 from cute_vsum.plan.dense import MAX_TABLE_ENTRIES
 from cute_vsum.plan.planner import Request
 
-Tensor = torch.Tensor
-# Writes a piece's total, as the named result type, to a tensor.
-Piece = Callable[[str, Tensor], None]
+
+class Piece(NamedTuple):
+    positions: list[int]
+    table: launcher.SpanTable | None  # None for a tensor alone
+
+
+_recipes: Memo[tuple[str, list[Piece]]] = Memo(max_keys=64)
 
 
 def reduce_all(tensors: list[Tensor], out: Tensor | None, options: Options) -> Tensor:
-    kinds = list(map(attrgetter("dtype", "device", "layout", "is_nested"), tensors))
-    firsts = [kinds.index(kind) for kind in dict.fromkeys(kinds)]
-    result = checks.check_reduce_all(tensors, firsts, out, options)
+    result, pieces = _recipe(tensors, out, options)
+    addresses = list(map(Tensor.data_ptr, tensors))
+    if not all(addresses):
+        tensors = [aliasing.with_memory(tensor, f"tensors[{i}]") for i, tensor in enumerate(tensors)]
     if out is None:
-        out = torch.empty((), dtype=DTYPES[result], device=tensors[0].device)
+        out = tensors[0].new_empty((), dtype=DTYPES[result])
     else:
-        _check_disjoint(tensors, out)
-        eager.mark_written(out)
+        _claim(out, tensors, addresses)
 
-    if options.precision == "exact" and dtypes.is_complex(result):
-        real = [tensor.real for tensor in tensors]
-        imaginary = [tensor.imag for tensor in tensors if tensor.is_complex()]
-        for parts, target in ((real, out.real), (imaginary, out.imag)):
-            reduce_all(parts, target, options._replace(dtype=None))
-        return out
+    def write(piece: Piece, result: str, target: Tensor) -> None:
+        first = tensors[piece.positions[0]]
+        request = Request(NAMES[first.dtype], result, None, options.precision, "auto", options.transform)
+        if piece.table is None:
+            eager.run(request, first, target)
+        else:
+            piece.table.sum(request, [addresses[position] for position in piece.positions], target)
 
-    groups = [tensors]
-    if len(firsts) != 1:
-        groups = [
-            [t for t, kind in zip(tensors, kinds, strict=True) if kind == kinds[first]] for first in firsts
-        ]
-    pieces = [piece for group in groups for piece in _cut(group, options)]
     if len(pieces) == 1:
-        pieces[0](result, out)
-    elif options.precision == "exact" and not dtypes.is_integer(result):
+        write(pieces[0], result, out)
+    elif options.precision != "exact" or dtypes.is_integer(result) or not pieces:
+        wide = dtypes.widest(result)
+        subtotals = out.new_empty(len(pieces), dtype=DTYPES[wide])
+        for piece, subtotal in zip(pieces, subtotals.unbind(), strict=True):
+            write(piece, wide, subtotal)
+        eager.run(Request(wide, result), subtotals, out)
+    elif dtypes.is_complex(result):
+        imaginary = [tensor.imag if tensor.is_complex() else tensor.new_empty(0) for tensor in tensors]
+        reduce_all([tensor.real for tensor in tensors], out.real, options._replace(dtype=None))
+        reduce_all(imaginary, out.imag, options._replace(dtype=None))
+    else:
         state = states.zero(out.device)
         for piece in pieces:
-            piece(dtypes.STATE, state)
+            write(piece, dtypes.STATE, state)
         out.copy_(states.result(state, result))
-    else:
-        wide = (
-            "int64" if dtypes.is_integer(result) else "complex128" if dtypes.is_complex(result) else "float64"
-        )
-        subtotals = torch.empty(len(pieces), dtype=DTYPES[wide], device=out.device)
-        for piece, subtotal in zip(pieces, subtotals.unbind(), strict=True):
-            piece(wide, subtotal)
-        eager.run(Request(wide, result), subtotals, out)
     return out
 
 
-def _cut(tensors: list[Tensor], options: Options) -> Iterator[Piece]:
-    """Cut tensors of one type and device into pieces."""
-    request = Request(NAMES[tensors[0].dtype], "", precision=options.precision, transform=options.transform)
-    shared, alone = tensors, []
-    if not tensors[0].is_cuda or tensors[0].is_complex() or len(tensors) == 1:
-        shared, alone = [], tensors
-    elif (
-        not all(map(Tensor.is_contiguous, tensors))
-        or not all(map(Tensor.data_ptr, tensors))
-        or any(map(Tensor.is_neg, tensors))
-    ):
-        shared = []
-        for tensor in tensors:
-            dense = (
-                tensor.data_ptr() and not tensor.is_neg() and layout.is_dense(tensor.shape, tensor.stride())
-            )
-            (shared if dense else alone).append(tensor)
-
-    for first in range(0, len(shared), MAX_TABLE_ENTRIES):
-        yield partial(_sum_shared, request, shared[first : first + MAX_TABLE_ENTRIES])
-    for tensor in alone:
-        yield partial(_sum_alone, request, tensor)
+def _recipe(tensors: list[Tensor], out: Tensor | None, options: Options) -> tuple[str, list[Piece]]:
+    """Return the result type and the pieces, once the arguments are checked."""
+    checks.check_options(options)
+    key, operands = (options, len(tensors), out is None), tensors if out is None else [*tensors, out]
+    if recipe := _recipes.find(key, operands):
+        return recipe
+    kinds = list(map(attrgetter("dtype", "device", "layout", "is_nested"), tensors))
+    recipe = (
+        checks.check_reduce_all(tensors, map(kinds.index, dict.fromkeys(kinds)), out, options),
+        _cut(tensors),
+    )
+    _recipes.remember(key, operands, recipe)
+    return recipe
 
 
-def _sum_shared(request: Request, tensors: list[Tensor], result: str, out: Tensor) -> None:
-    addresses, sizes = list(map(Tensor.data_ptr, tensors)), list(map(attrgetter("nbytes"), tensors))
-    launcher.sum_spans(request._replace(result=result), addresses, sizes, out)
+def _cut(tensors: list[Tensor]) -> list[Piece]:
+    groups: list[list[int]] = []
+    shared: dict[torch.dtype, list[int]] = defaultdict(list)
+    for position, tensor in enumerate(tensors):
+        if tensor.numel() and _can_share_a_launch(tensor):
+            shared[tensor.dtype].append(position)
+        elif tensor.numel():
+            groups.append([position])
+    for positions in shared.values():
+        groups += [positions[i : i + MAX_TABLE_ENTRIES] for i in range(0, len(positions), MAX_TABLE_ENTRIES)]
+    return [
+        Piece(group, launcher.SpanTable([tensors[i].nbytes for i in group]) if len(group) > 1 else None)
+        for group in groups
+    ]
 
 
-def _sum_alone(request: Request, tensor: Tensor, result: str, out: Tensor) -> None:
-    eager.run(request._replace(result=result), tensor, out)
+def _can_share_a_launch(tensor: Tensor) -> bool:
+    if not tensor.is_cuda or tensor.is_complex() or tensor.is_neg() or tensor._is_zerotensor():
+        return False
+    return tensor.is_contiguous() or layout.is_dense(tensor.shape, tensor.stride())
 
 
-def _check_disjoint(tensors: list[Tensor], out: Tensor) -> None:
+def _claim(out: Tensor, tensors: list[Tensor], addresses: list[int]) -> None:
+    """Check that `out` may be written, and tell autograd that it is."""
     aliasing.check_storage(out, "out")
+    checks.check_modes("auto", out)
     begin = out.data_ptr()
     end = begin + out.nbytes
-    for position, tensor in enumerate(tensors):
-        address = tensor.data_ptr()
+    for position, (tensor, address) in enumerate(zip(tensors, addresses, strict=True)):
         if address < end and (begin < address + tensor.nbytes or not tensor.is_contiguous()):
             aliasing.check_disjoint(tensor, out, f"tensors[{position}]")
+    torch._C._increment_version((out,))

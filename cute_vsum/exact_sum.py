@@ -33,6 +33,7 @@ class ExactSum:
 
     def add(self, *tensors: torch.Tensor) -> Self:
         """Add every element of real tensors on this device. No gradient flows through it."""
+        readable = []
         for position, tensor in enumerate(tensors):
             name = f"tensors[{position}]" if len(tensors) > 1 else "tensor"
             checks.check_tensor(tensor, name)
@@ -43,8 +44,8 @@ class ExactSum:
                     f"{name} is on {tensor.device} and this ExactSum on {self.device}; "
                     "move it, or add it to an ExactSum there and merge that"
                 )
-            aliasing.check_storage(tensor, name)
-        for tensor in tensors:
+            readable.append(aliasing.with_memory(tensor, name))
+        for tensor in readable:
             eager.run(
                 Request(checks.NAMES[tensor.dtype], dtypes.STATE, precision="exact"), tensor, self._state
             )

@@ -24,6 +24,7 @@ class Launch:
         # Converted once, because converting a tuple costs as much as the rest of the call.
         self.grids = [tvm_ffi.convert(grid) for grid in plan.grids]
         self.shape = tvm_ffi.convert(plan.shape)
+        self.spec = plan.spec
         self.scratch_words = plan.scratch_words
         self.index = index
 
@@ -54,25 +55,33 @@ def _prepare_spans(request: Request, count: int, size: int, target: View, index:
     return Launch(planner.plan_many(request, count, size, target, card_of(index)), index)
 
 
-def sum_spans(request: Request, addresses: Sequence[int], sizes: Sequence[int], out: torch.Tensor) -> None:
-    """Write one total over many stretches of dense memory, given by address and size in bytes."""
-    index = out.get_device()
-    count = len(addresses)
-    offsets = array("q", accumulate(sizes, initial=0))
-    target = View((), (), out.is_neg(), out.is_conj())
-    launch = _prepare_spans(request, count, offsets[-1], target, index)
+class SpanTable:
+    """Many stretches of dense memory, given by their sizes in bytes, laid out as `TableShape` says."""
 
-    words = 2 * len(offsets) + -2 * len(offsets) % UPLOAD_WORDS
-    host_table = array("q", bytes(8 * words))
-    host_table[0 : 2 * count : 2] = array("q", addresses)
-    host_table[1 : 2 * count + 2 : 2] = offsets
-    table = torch.empty(words, dtype=torch.int64, device=out.device)
-    upload = jit.function_for(KernelSpec("upload", card_of(index).arch))
-    with torch.cuda.device(index):
+    def __init__(self, sizes: Sequence[int]) -> None:
+        self.count, self.size = len(sizes), sum(sizes)
+        used = 2 * (self.count + 1)
+        self.template = array("q", [0]) * (used + -used % UPLOAD_WORDS)
+        self.template[1:used:2] = array("q", accumulate(sizes, initial=0))
+
+    def sum(self, request: Request, addresses: list[int], out: torch.Tensor) -> None:
+        """Write one total over the stretches at these addresses."""
+        index = out.get_device()
+        if torch._C._cuda_getDevice() != index:
+            with torch.cuda.device(index):
+                return self.sum(request, addresses, out)
+        launch = _prepare_spans(
+            request, self.count, self.size, View((), (), out.is_neg(), out.is_conj()), index
+        )
+        upload = jit.function_for(KernelSpec("upload", card_of(index).arch))
+        words = self.template[:]
+        words[0 : 2 * self.count : 2] = array("q", addresses)
+        table = out.new_empty(len(words), dtype=torch.int64)
+        source, target = words.buffer_info()[0], table.data_ptr()
         stream = torch._C._cuda_getCurrentRawStream(index)
-        for offset in range(0, 8 * words, 8 * UPLOAD_WORDS):
-            upload(host_table.buffer_info()[0] + offset, table.data_ptr() + offset, stream)
-        launch(table.data_ptr(), out.data_ptr())
+        for offset in range(0, 8 * len(words), 8 * UPLOAD_WORDS):
+            upload(source + offset, target + offset, stream)
+        launch(target, out.data_ptr())
 
 
 def round_state(state: torch.Tensor, result: str, out: torch.Tensor) -> None:

@@ -15,12 +15,12 @@ from cute_vsum.bench.timing import DEVICE_PROTOCOLS
 from cute_vsum.device import card_of
 from cute_vsum.launcher import Launch
 from cute_vsum.plan.dense import plan_span
-from cute_vsum.plan.spec import SCRATCH_WORDS, KernelSpec
-from cute_vsum.plan.tuning import ANY_SIZE, MIB, DenseRow
+from cute_vsum.plan.spec import KernelSpec
+from cute_vsum.plan.tuning import MIB, DenseRow
 
 SIZES = tuple(2**power for power in (8, 10, 12, 14, 16, 18, *range(20, 29), 30))
 THREADS = (128, 256, 512, 768, 896, 1024)
-BLOCKS_PER_MULTIPROCESSOR = (0, 2, 4, 8, 16, 32, 64, 128)
+BLOCKS_PER_MULTIPROCESSOR = (0, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 TOLERANCE = 1.005  # a row grows to the next size if it is this close to the best
 
 
@@ -32,9 +32,8 @@ def measure_candidates(setting: Setting, repeats: int) -> Iterator[dict[str, Any
         race, expected, out = Race(f"{len(x):,}", x, x.nbytes, DEVICE_PROTOCOLS), expect(x), x.new_empty(())
         plans = {}
         for row in product(THREADS, BLOCKS_PER_MULTIPROCESSOR, (True, False)):
-            plan = plan_span(KernelSpec("sum", card.arch), x.nbytes, card, DenseRow(ANY_SIZE, *row))
-            hopeless = (row[1] == 0 and x.nbytes > MIB) or (not row[2] and x.nbytes < 256 * MIB)
-            if not hopeless and 2 * plan.scratch_words <= SCRATCH_WORDS:  # complex sums take two words
+            if not _is_hopeless(candidate := DenseRow(x.nbytes, *row)):
+                plan = plan_span(KernelSpec("sum", card.arch), x.nbytes, card, candidate)
                 plans[row] = str(plan)
                 race.enter(str(plan), partial(floor.run, Launch(plan, index), x, out), expected)
         results = [result["microseconds"] for result in race.run(repeats)]
@@ -42,6 +41,12 @@ def measure_candidates(setting: Setting, repeats: int) -> Iterator[dict[str, Any
             "bytes": x.nbytes,
             "times": {repr(row): [times[plan] for times in results] for row, plan in plans.items()},
         }
+
+
+def _is_hopeless(row: DenseRow) -> bool:
+    if row.max_bytes >= 256 * MIB:
+        return row.threads < 512 or row.blocks_per_multiprocessor < 32
+    return not row.streaming or (row.max_bytes > MIB and row.blocks_per_multiprocessor == 0)
 
 
 def format_table(results: list[dict[str, Any]]) -> str:

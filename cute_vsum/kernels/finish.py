@@ -1,8 +1,12 @@
 """How the register sums of a tile's blocks become one total. The scratch is zero before and after.
 
 A partial is its own ready flag: it is encoded so that none of its words is zero. That spares each
-block a fence and a ticket. A collector waits only for blocks of lower index, which the GPU has
-started before it and which wait for nothing.
+block a fence and a ticket. The last block collects them. In a long grid so does one block in every
+`RELAY_SPLITS`, and passes its sum on, which leaves the last one little to read.
+
+A collector waits only for blocks of lower index. The GPU has started those before it, so the wait
+ends whatever else is running. A collector that started early would be a little simpler, and could
+deadlock against a kernel of higher priority that needs every SM.
 """
 
 from typing import Any
@@ -15,7 +19,7 @@ from cute_vsum.kernels.group_reduce import group_sum
 from cute_vsum.kernels.place import Place
 from cute_vsum.kernels.registers import Sums
 from cute_vsum.kernels.store import store_totals
-from cute_vsum.plan.spec import KernelSpec
+from cute_vsum.plan.spec import RELAY_SPLITS, KernelSpec
 
 POLLED_WORDS = 4  # in flight in each of a collector's threads
 SIGN_BIT = -(2**63)
@@ -24,14 +28,15 @@ READY_BIT = 2**32
 
 @cute.jit
 def finish_tile(spec: Constexpr[KernelSpec], sums: Sums, out: Int64, scratch: Int64, place: Place) -> None:
-    collects = Boolean(spec.finish == "single_pass") & (place.split == place.splits - 1)
-    if collects:
-        sums = _collect(spec, sums, scratch, place, place.splits - 1)
+    later_splits = place.splits - 1 - place.split
+    single_pass = Boolean(spec.finish == "single_pass")
+    if single_pass & ((later_splits & (RELAY_SPLITS - 1)) == 0):
+        sums = _collect(spec, sums, scratch, place, cutlass.max(place.split - RELAY_SPLITS, 0), place.split)
     sums = group_sum(spec, sums, place)
     if place.lane == 0:
         if cutlass.const_expr(spec.finish == "atomic"):
             _add_to_shared_total(spec, sums, out, scratch, place)
-        elif collects:
+        elif single_pass & (later_splits == 0):
             store_totals(spec, sums, out, place)
         else:
             _publish(spec, sums, scratch, place)
@@ -40,7 +45,9 @@ def finish_tile(spec: Constexpr[KernelSpec], sums: Sums, out: Int64, scratch: In
 @cute.jit
 def finish_partials(spec: Constexpr[KernelSpec], out: Int64, scratch: Int64, place: Place) -> None:
     """The second of two passes."""
-    sums = group_sum(spec, _collect(spec, registers.start(spec), scratch, place, place.splits), place)
+    sums = group_sum(
+        spec, _collect(spec, registers.start(spec), scratch, place, Int32(0), place.splits), place
+    )
     if place.lane == 0:
         store_totals(spec, sums, out, place)
 
@@ -75,21 +82,22 @@ def _publish(spec: KernelSpec, sums: Sums, scratch: Int64, place: Place) -> None
 
 
 @cute.jit
-def _collect(spec: Constexpr[KernelSpec], sums: Sums, scratch: Int64, place: Place, count: Int32) -> Sums:
-    """Add the partials of the first `count` splits, dealt to the lanes in turn, and clear them."""
+def _collect(
+    spec: Constexpr[KernelSpec], sums: Sums, scratch: Int64, place: Place, first: Int32, end: Int32
+) -> Sums:
+    """Add the partials of a range of splits, dealt to the lanes in turn, and clear them."""
     batch = max(POLLED_WORDS // spec.partial_words, 1)
-    first = Int32(0)
-    while first < count:
+    while first < end:
         splits = [first + index * place.lanes + place.lane for index in range(batch)]
         partials = [[Int64(0)] * spec.partial_words for _ in splits]
         # The whole warp leaves together: after a divergent wait the group's sum is 0.5 us slower.
         waiting = Boolean(True)
         while waiting:
-            partials = [_poll(spec, _slot(spec, scratch, place, split), split < count) for split in splits]
+            partials = [_poll(spec, _slot(spec, scratch, place, split), split < end) for split in splits]
             waiting = cute.arch.vote_any_sync(_any_missing(partials))
         for index in cutlass.range_constexpr(batch):
             sums = registers.merge(sums, _decode(spec, partials[index]))
-            if splits[index] < count:
+            if splits[index] < end:
                 _clear(spec, _slot(spec, scratch, place, splits[index]))
         first += batch * place.lanes
     return sums

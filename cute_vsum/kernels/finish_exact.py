@@ -43,7 +43,7 @@ def finish_tile(
             if done:
                 _withdraw(spec, total, scratch, place)
         if done:
-            _deliver(spec, total, out, place)
+            _deliver(spec, table, out, place)
 
 
 @cute.jit
@@ -53,7 +53,7 @@ def finish_partials(
     """The second of two passes."""
     total = table + _column(spec, place, place.group, Int32(0))
     _withdraw(spec, total, scratch, place)
-    _deliver(spec, total, out, place)
+    _deliver(spec, table, out, place)
 
 
 def _column(spec: KernelSpec, place: Place, group: Int32, lane: Int32) -> Int32:
@@ -105,10 +105,12 @@ def _withdraw(spec: Constexpr[KernelSpec], total: cute.Pointer, scratch: Int64, 
 
 
 @cute.jit
-def _deliver(spec: Constexpr[KernelSpec], total: cute.Pointer, out: Int64, place: Place) -> None:
+def _deliver(spec: Constexpr[KernelSpec], table: cute.Pointer, out: Int64, place: Place) -> None:
     if cutlass.const_expr(spec.result == STATE):
-        _add_to_state(spec, total, memory.pointer(Int64, out), place.thread)
+        # There is one output, in the first column, and threads of every group help with it.
+        _add_to_state(spec, table, memory.pointer(Int64, out), place.thread)
     elif place.lane == 0:
+        total = table + place.thread
         store_totals(
             spec, (rounding.round_limbs(spec.result, spec.limbs, total, spec.max_threads),), out, place
         )

@@ -36,6 +36,12 @@ def load_packet(address: Int64, present: Boolean, streaming: cutlass.Constexpr[b
     return packet
 
 
+def store_packet(address: Int64, packet: Packet) -> None:
+    cute.arch.inline_ptx(
+        "st.global.v4.b32 [{$r0}], {{$r1}, {$r2}, {$r3}, {$r4}};", read_only_args=[address, *packet]
+    )
+
+
 @cute.jit
 def load_scalar(size: cutlass.Constexpr[int], address: Int64, present: Boolean) -> Uint32 | Uint64:
     """Load `size` bytes, extended with zeros to at least a word."""
@@ -54,7 +60,7 @@ def pack(size: int, scalars: list[Uint32 | Uint64]) -> Packet:
         if size == 8:
             words[word : word + 2] = Uint32(bits), Uint32(bits >> 32)
         else:
-            words[word] |= bits << (8 * byte)
+            words[word] |= Uint32(bits) << (8 * byte)
     return words[0], words[1], words[2], words[3]
 
 

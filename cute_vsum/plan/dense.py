@@ -2,7 +2,7 @@
 
 from cute_vsum.plan import budget, tuning
 from cute_vsum.plan.budget import ceil_div, ceil_log2
-from cute_vsum.plan.spec import PACKET_BYTES, Grid, KernelSpec, Plan, SpanShape, TableShape
+from cute_vsum.plan.spec import PACKET_BYTES, SCRATCH_WORDS, Grid, KernelSpec, Plan, SpanShape, TableShape
 from cute_vsum.plan.tuning import Card, DenseRow, Tile
 
 MAX_TABLE_ENTRIES = 16384  # keeps a launch's partials within the scratch
@@ -20,6 +20,8 @@ def plan_span(spec: KernelSpec, size: int, card: Card, row: DenseRow | None = No
 
     packets_per_lane = ceil_div(size, threads * PACKET_BYTES)
     workers = min(ceil_div(packets_per_lane, spec.loads), blocks_per_multiprocessor * card.multiprocessors)
+    if not spec.is_exact:
+        workers = min(workers, SCRATCH_WORDS // spec.partial_words - 1)
     workers = max(workers, ceil_div(packets_per_lane, budget.max_packets_per_thread(spec)), 1)
     # A collector with no tile of its own is already waiting when the last partial arrives.
     has_collector = workers > 1 and spec.finish == "single_pass" and not spec.is_exact

@@ -43,6 +43,11 @@ def is_complex(name: str) -> bool:
     return name != STATE and TYPES[name].kind == "complex"
 
 
+def widest(name: str) -> str:
+    """Return the widest type of the same kind."""
+    return "int64" if is_integer(name) else "complex128" if is_complex(name) else "float64"
+
+
 def choose_accumulator(element: str, result: str, precision: str, transform: str | None, count: int) -> str:
     """Return what `count` real scalars of type `element` are added into."""
     size = TYPES[element].size

@@ -26,12 +26,13 @@ class DenseRow(NamedTuple):
 DENSE_TABLES: Final = {
     # Measured on an NVIDIA H100 80GB HBM3.
     90: (
-        DenseRow(4 * KIB, 128, 0, True),
+        DenseRow(4 * KIB, 256, 0, True),
         DenseRow(32 * KIB, 1024, 0, True),
+        DenseRow(2 * MIB, 256, 4, True),
         DenseRow(32 * MIB, 512, 16, True),
-        DenseRow(128 * MIB, 1024, 128, True),
-        DenseRow(512 * MIB, 832, 128, True),
-        DenseRow(ANY_SIZE, 1024, 128, False),
+        DenseRow(128 * MIB, 512, 64, True),
+        DenseRow(768 * MIB, 768, 256, True),
+        DenseRow(ANY_SIZE, 1024, 512, False),
     ),
 }
 
