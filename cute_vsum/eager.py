@@ -1,9 +1,12 @@
 """Sums one tensor that has memory, now. A call like an earlier one reuses its checks and its plan."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C import _increment_version
 
 from cute_vsum import aliasing, checks, cpu, launcher
 from cute_vsum.checks import DTYPES, Options
@@ -17,7 +20,7 @@ class Call(NamedTuple):
     request: Request
     launch: launcher.Launch | None  # None on the CPU, and where the result has no elements
     aligned: bool | None  # whether the input must start on a packet, or must not; None if either does
-    shape: tuple[int, ...]
+    allocate: Callable[[], Tensor]
     input_bytes: int
     out_bytes: int
     requires_grad: bool
@@ -30,8 +33,10 @@ _calls: Memo[Call] = Memo(max_keys=4096)
 def repeat(tensor: Tensor, out: Tensor | None, options: tuple[Any, ...]) -> Tensor | None:
     """Write the sum if `reduce` has seen such a call. `options` has the fields of `Options`."""
     try:
-        call = _calls.find((options, tensor.shape, out is None), (tensor,) if out is None else (tensor, out))
-    except (RuntimeError, TypeError):  # an option that cannot be hashed, or a tensor without a shape
+        call = _calls.find(
+            (options, tensor.numel(), out is None), (tensor,) if out is None else (tensor, out)
+        )
+    except TypeError:  # an option that cannot be hashed; `reduce` will say which
         return None
     if call is None or (call.requires_grad and torch.is_grad_enabled()):
         return None
@@ -55,34 +60,38 @@ def reduce(tensor: Tensor, out: Tensor | None, options: Options) -> Tensor:
         request,
         launch,
         _is_aligned(tensor) if launch and launch.spec.is_strided else None,
-        shape,
+        partial(
+            torch.empty_strided, shape, target.strides, dtype=DTYPES[request.result], device=tensor.device
+        ),
         layout.footprint(tensor.shape, tensor.stride(), tensor.element_size()),
         out_bytes,
         any(operand.requires_grad for operand in operands),
         request.strategy == "atomic" or (out is not None and out.is_inference()),
     )
-    _calls.remember((options, tensor.shape, out is None), operands, call)
+    _calls.remember((options, tensor.numel(), out is None), operands, call)
     return _execute(call, tensor, out)
 
 
 def run(request: Request, tensor: Tensor, out: Tensor) -> None:
     """Write a total that is already checked. Its result may be `dtypes.STATE`."""
     if tensor.is_cuda:
-        _launch(request, tensor, View((), (), out.is_neg(), out.is_conj()))(tensor.data_ptr(), out.data_ptr())
+        _launch(request, tensor, View((), (), out.is_neg(), out.is_conj())).run(
+            tensor.data_ptr(), out.data_ptr()
+        )
     else:
         cpu.reduce(request, tensor, out)
 
 
 def _execute(call: Call, tensor: Tensor, out: Tensor | None) -> Tensor:
     """Check what no earlier call can vouch for, which is addresses and modes, and run."""
-    request, launch, aligned, shape, input_bytes, out_bytes, _, needs_care = call
+    request, launch, aligned, allocate, input_bytes, out_bytes, _, needs_care = call
     address = tensor.data_ptr()
     if not address:
         aliasing.check_storage(tensor, "tensor")
     if needs_care:
         checks.check_modes(request.strategy, out)
     if out is None:
-        out = tensor.new_empty(shape, dtype=DTYPES[request.result])
+        out = allocate()
         out_address = out.data_ptr()
     else:
         out_address = out.data_ptr()
@@ -90,15 +99,15 @@ def _execute(call: Call, tensor: Tensor, out: Tensor | None) -> Tensor:
             aliasing.check_storage(out, "out")
         if out_address < address + input_bytes and address < out_address + out_bytes:
             aliasing.check_disjoint(tensor, out, "the input")
-        torch._C._increment_version((out,))
+        _increment_version((out,))
 
     if launch is None:
         if out_bytes:
             cpu.reduce(request, tensor, out)
     elif aligned is not None and aligned != _is_aligned(tensor):
-        _launch(request, tensor, _view(out))(address, out_address)
+        _launch(request, tensor, _view(out)).run(address, out_address)
     else:
-        launch(address, out_address)
+        launch.run(address, out_address)
     return out
 
 

@@ -27,12 +27,13 @@ class Launch:
         self.spec = plan.spec
         self.scratch_words = plan.scratch_words
         self.index = index
+        self.among_devices = torch.cuda.device_count() > 1
 
-    def __call__(self, address: int, out_address: int) -> None:
+    def run(self, address: int, out_address: int) -> None:
         index = self.index
-        if torch._C._cuda_getDevice() != index:
+        if self.among_devices and torch._C._cuda_getDevice() != index:
             with torch.cuda.device(index):
-                return self(address, out_address)
+                return self.run(address, out_address)
         stream = torch._C._cuda_getCurrentRawStream(index)
         if not self.scratch_words:
             for grid in self.grids:
@@ -81,7 +82,7 @@ class SpanTable:
         stream = torch._C._cuda_getCurrentRawStream(index)
         for offset in range(0, 8 * len(words), 8 * UPLOAD_WORDS):
             upload(source + offset, target + offset, stream)
-        launch(target, out.data_ptr())
+        launch.run(target, out.data_ptr())
 
 
 def round_state(state: torch.Tensor, result: str, out: torch.Tensor) -> None:

@@ -7,7 +7,7 @@ import torch
 
 Value = TypeVar("Value")
 
-MAX_VARIANTS = 8  # under one key
+MAX_VARIANTS = 32  # under one key
 
 
 class Memo(Generic[Value]):

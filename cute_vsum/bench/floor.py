@@ -30,7 +30,7 @@ def floor_candidates(tensor: torch.Tensor) -> dict[str, Callable[[], object]]:
 
 
 def run(launch: Launch, tensor: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-    launch(tensor.data_ptr(), out.data_ptr())
+    launch.run(tensor.data_ptr(), out.data_ptr())
     return out
 
 

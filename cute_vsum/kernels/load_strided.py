@@ -8,6 +8,7 @@ on its alignment. There are three ways to read one:
     gather  it is not: a load for each scalar
 """
 
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import cutlass
@@ -23,7 +24,7 @@ from cute_vsum.plan.spec import PACKET_BYTES, KernelSpec, StridedShape
 class Window(NamedTuple):
     address: Int64
     size: Int32  # bytes wanted
-    covered: Boolean  # false where an aligned load would leave the input, at its very ends
+    covered: Boolean  # false where aligned loads might leave the input, at its very ends
     low: Packet
     high: Packet
 
@@ -59,14 +60,17 @@ def add_strided(
 def _fetch(
     spec: KernelSpec, start: Int64, shape: StridedShape, place: Place, index: Int64, present: Boolean
 ) -> Any:
-    along_run, offset, _ = unravel(index, shape.summed)
+    first, *others = shape.summed
+    if not spec.columns and spec.source != "gather":
+        first = first._replace(stride=PACKET_BYTES)  # as a constant, it makes a row's shift loop-invariant
+    along_run, offset, _ = unravel(index, (first, *others))
     address = start + place.input_offset + offset
     size, items = spec.element_bytes, spec.packet_items
     if spec.source == "vector":
         return memory.load_packet(address, present, True)
     if spec.source == "gather":
         # A packet's scalars lie a whole sweep of packets apart, so each load is contiguous across lanes.
-        sweep, stride, _ = shape.summed[0]
+        sweep, stride, _ = first
         return [
             memory.load_scalar(
                 size, address + item * sweep * stride, present & (along_run + item * sweep < shape.run)
@@ -77,8 +81,7 @@ def _fetch(
     wanted = place.scalars if spec.packs_outputs else Int32(cutlass.min(shape.run - along_run * items, items))
     aligned = address & -PACKET_BYTES
     spills = (Int32(address) & (PACKET_BYTES - 1)) + wanted * size > PACKET_BYTES
-    reach = Int64(select_(spills, Int64(2 * PACKET_BYTES), Int64(PACKET_BYTES)))
-    covered = (aligned >= start) & (aligned + reach <= start + shape.footprint)
+    covered = (aligned >= start) & (aligned <= start + shape.footprint - 2 * PACKET_BYTES)
     # Not streamed: the next lane loads the same bytes.
     low = memory.load_packet(aligned, present & covered, False)
     high = memory.load_packet(aligned + PACKET_BYTES, present & covered & spills, False)
@@ -93,13 +96,16 @@ def _assemble(spec: KernelSpec, fetched: Any) -> Packet:
 
 @cute.jit
 def _cut_window(size: Constexpr[int], window: Window) -> Packet:
-    packet = _shift_and_mask(size, window)
-    if not window.covered:
-        packet = _load_bytes(window.address, window.size)
+    packet = _shift(size, window)
+    if (window.size < PACKET_BYTES) | cutlass.not_(window.covered):
+        if window.covered:
+            packet = _mask(size, packet, window.size)
+        else:
+            packet = _load_bytes(window.address, window.size)
     return packet
 
 
-def _shift_and_mask(size: int, window: Window) -> Packet:
+def _shift(size: int, window: Window) -> Packet:
     shift = Uint32(window.address)
     words = [*window.low, *window.high]
     for step in (2, 1):
@@ -108,15 +114,26 @@ def _shift_and_mask(size: int, window: Window) -> Packet:
             words = [
                 Uint32(select_(moved, far, near)) for near, far in zip(words, words[step:], strict=False)
             ]
+    if size < 4:
+        words = [_funnel_shift(low, high, shift * 8) for low, high in pairwise(words)]
+    return words[0], words[1], words[2], words[3]
+
+
+def _funnel_shift(low: Uint32, high: Uint32, bits: Uint32) -> Uint32:
+    return cute.arch.inline_ptx(
+        "shf.r.wrap.b32 {$w0}, {$r0}, {$r1}, {$r2};",
+        write_only_types=[Uint32],
+        read_only_args=[low, high, bits],
+    )
+
+
+def _mask(size: int, packet: Packet, wanted: Int32) -> Packet:
+    words = list(packet)
     for index in range(4):
-        wanted = window.size - 4 * index
+        left = wanted - 4 * index
         if size < 4:
-            pair = (Uint64(words[index + 1]) << 32) | Uint64(words[index])
-            unwanted_bits = 8 * cutlass.max(4 - wanted, 0)
-            words[index] = Uint32(pair >> Uint64(8 * (shift & 3))) & (
-                Uint32(0xFFFFFFFF) >> (unwanted_bits & 31)
-            )
-        words[index] = Uint32(select_(wanted > 0, words[index], Uint32(0)))
+            words[index] &= Uint32(0xFFFFFFFF) >> ((8 * cutlass.max(4 - left, 0)) & 31)
+        words[index] = Uint32(select_(left > 0, words[index], Uint32(0)))
     return words[0], words[1], words[2], words[3]
 
 

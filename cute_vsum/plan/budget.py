@@ -24,7 +24,7 @@ def scratch_words(spec: KernelSpec, splits: int, groups: int = 1) -> int:
 def max_packets_per_thread(spec: KernelSpec) -> int:
     """Return how many packets a thread may add: a whole number of batches of loads."""
     if not spec.is_exact:
-        return 2**20  # strided loaders count a block's packets in 32 bits
+        return 2**62
     # 64-bit integers, loaded or made by squaring, are deposited as two halves.
     halves = spec.element == "int64" or (spec.element == "int32" and spec.transform == "square")
     items = fixed_point.ADDITIONS_PER_THREAD[spec.accumulator] // (2 if halves else 1)

@@ -13,7 +13,8 @@ def plan_span(spec: KernelSpec, size: int, card: Card, row: DenseRow | None = No
     spec = _with_tile(spec._replace(source="span"), tuning.DENSE_TILE)
     row = row or tuning.dense_row(card, size)
     if spec.is_exact:
-        threads, blocks_per_multiprocessor = spec.max_threads, _resident_exact_blocks(spec, card)
+        wanted = tuning.EXACT_BLOCKS_PER_MULTIPROCESSOR[size > tuning.EXACT_SMALL_BYTES]
+        threads, blocks_per_multiprocessor = spec.max_threads, min(wanted, _resident_exact_blocks(spec, card))
     else:
         threads, blocks_per_multiprocessor = row.threads, row.blocks_per_multiprocessor
         spec = spec._replace(min_blocks=card.threads_per_multiprocessor // spec.max_threads)
@@ -50,7 +51,7 @@ def _with_tile(spec: KernelSpec, tile: Tile) -> KernelSpec:
 def _resident_exact_blocks(spec: KernelSpec, card: Card) -> int:
     reserved = 2 * tuning.KIB  # by the driver and the finish
     shared_bytes = 8 * budget.exact_table_rows(spec) * spec.max_threads + reserved
-    return min(tuning.EXACT_BLOCKS_PER_MULTIPROCESSOR, card.shared_bytes_per_multiprocessor // shared_bytes)
+    return card.shared_bytes_per_multiprocessor // shared_bytes
 
 
 def _plan(spec: KernelSpec, shape: SpanShape | TableShape, threads: int, splits: int) -> Plan:

@@ -17,6 +17,7 @@ from cute_vsum.plan.spec import (
 from cute_vsum.plan.tuning import Card
 
 MAX_BLOCKS = 2**31 - 1
+MAX_SHARE = 2**30  # a block counts its packets in 32 bits
 
 
 def plan_strided(spec: KernelSpec, kept: list[Axis], summed: list[Axis], aligned: bool, card: Card) -> Plan:
@@ -31,22 +32,21 @@ def plan_strided(spec: KernelSpec, kept: list[Axis], summed: list[Axis], aligned
 
     outputs = prod(axis.extent for axis in kept)
     packets = prod(axis.extent for axis in summed)
-    tile = tuning.EXACT_TILES.get(spec.accumulator, tuning.COLUMN_TILE if spec.columns else tuning.ROW_TILE)
-    spec = spec._replace(
-        kept_rank=len(kept),
-        summed_rank=len(summed),
-        max_threads=tile.max_threads,
-        loads=1 if packets == 1 else min(tile.loads, tuning.ROW_TILE.loads),
-    )
-    if spec.source == "vector" and spec.packs_outputs and spec.width <= 8:
-        spec = spec._replace(min_blocks=tuning.COLUMN_BLOCKS_PER_MULTIPROCESSOR)
-    lanes, splits = (
-        _share_columns(spec, outputs, packets, card) if spec.columns else _share_row(spec, packets)
-    )
-    groups = spec.max_threads // lanes
+    threads = tuning.COLUMN_THREADS if spec.columns else tuning.ROW_THREADS
+    if spec.is_exact:
+        threads = tuning.EXACT_TILES[spec.accumulator].max_threads
+    spec = spec._replace(kept_rank=len(kept), summed_rank=len(summed), max_threads=threads)
+    if spec.columns:
+        lanes, splits = _share_columns(spec, outputs, packets, card)
+    else:
+        lanes, splits = _share_row(spec, packets)
+    groups = threads // lanes
+    spec = _with_loads(spec, ceil_div(packets, lanes))
 
-    batch = lanes * spec.loads
-    share = min(ceil_div(packets, splits * batch) * batch, lanes * budget.max_packets_per_thread(spec))
+    stripe = lanes * tuning.ROW_PACKETS_PER_LANE
+    share = min(
+        ceil_div(packets, splits * stripe) * stripe, lanes * budget.max_packets_per_thread(spec), MAX_SHARE
+    )
     splits = ceil_div(packets, share) if packets else 1
 
     words = budget.scratch_words(spec, splits, groups)
@@ -109,21 +109,34 @@ def _share_row(spec: KernelSpec, packets: int) -> tuple[int, int]:
     """Return the lanes and splits of one output. For batch invariance they follow from `packets` alone."""
     if packets <= tuning.ROW_PACKETS_PER_WARP:
         # Two lanes read a whole 32-byte sector between them.
-        lanes = max(1 << ceil_log2(ceil_div(packets, spec.loads)), 2 if packets > 2 else 1)
+        lanes = max(1 << ceil_log2(ceil_div(packets, tuning.ROW_PACKETS_PER_LANE)), 2 if packets > 2 else 1)
         return min(lanes, WARP_THREADS), 1
-    lanes = min(1 << ceil_log2(packets // (2 * spec.loads)), spec.max_threads)
-    return lanes, min(ceil_div(packets, tuning.ROW_PACKETS_PER_BLOCK), tuning.ROW_MAX_SPLITS)
+    lanes = min(1 << ceil_log2(packets // (2 * tuning.ROW_PACKETS_PER_LANE)), spec.max_threads)
+    gathers = spec.source == "gather" and not spec.is_exact
+    splits = ceil_div(packets, tuning.GATHER_PACKETS_PER_BLOCK if gathers else tuning.ROW_PACKETS_PER_BLOCK)
+    return lanes, min(splits, tuning.ROW_MAX_SPLITS, SCRATCH_WORDS // spec.partial_words)
 
 
 def _share_columns(spec: KernelSpec, outputs: int, packets: int, card: Card) -> tuple[int, int]:
     """Return the lanes and splits of one output packet: as few as fill the card."""
-    blocks = tuning.COLUMN_BLOCKS_PER_MULTIPROCESSOR * card.multiprocessors
-    blocks *= tuning.COLUMN_TILE.max_threads // spec.max_threads
-    most_lanes = spec.max_threads // min(1 << ceil_log2(outputs), WARP_THREADS)
-    lanes = min(most_lanes, 1 << ceil_log2(ceil_div(packets, 4 * spec.loads)))
+    blocks = tuning.COLUMN_THREADS_PER_MULTIPROCESSOR * card.multiprocessors // spec.max_threads
+    wide, narrow = tuning.COLUMN_TILE_PACKETS
+    across = narrow if spec.packs_outputs and 2 * ceil_div(outputs, wide) <= blocks else wide
+    most_lanes = spec.max_threads // min(1 << ceil_log2(outputs), across)
+    lanes = min(most_lanes, 1 << ceil_log2(ceil_div(packets, tuning.COLUMN_PACKETS_PER_LANE)))
     groups = spec.max_threads // lanes
     tiles = ceil_div(outputs, groups)
-    splits = min(blocks // tiles, packets // (2 * lanes * spec.loads))
+    splits = min(blocks // tiles, 2 * packets // (lanes * tuning.COLUMN_PACKETS_PER_LANE))
     if not spec.is_exact:
         splits = min(splits, SCRATCH_WORDS // (tiles * groups * spec.partial_words))
     return lanes, max(splits, 1)
+
+
+def _with_loads(spec: KernelSpec, packets_per_lane: int) -> KernelSpec:
+    """Choose what does not change the order of additions: the loads in flight and the register cap."""
+    loads = tuning.STRIDED_LOADS["vector" if spec.is_exact and spec.source == "gather" else spec.source]
+    spec = spec._replace(loads=min(loads, 1 << ceil_log2(packets_per_lane)))
+    # Only aligned loads fit in 64 registers without spills.
+    if spec.source == "vector" and spec.width <= 8 and not spec.is_exact:
+        return spec._replace(min_blocks=tuning.COLUMN_THREADS_PER_MULTIPROCESSOR // spec.max_threads)
+    return spec

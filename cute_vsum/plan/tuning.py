@@ -51,20 +51,30 @@ class Tile(NamedTuple):
     loads: int  # 128-bit loads that a thread has in flight
 
 
-# Measured on an NVIDIA H100 80GB HBM3, and used on every card.
+# The rest was measured on an NVIDIA H100 80GB HBM3, and is used on every card.
 DENSE_TILE: Final = Tile(1024, 2)
 TABLE_TILE: Final = Tile(256, 4)
-ROW_TILE: Final = Tile(256, 4)
-COLUMN_TILE: Final = Tile(512, 4)
-EXACT_TILES: Final = {"bins": Tile(256, 8), "limbs": Tile(128, 8)}
-EXACT_BLOCKS_PER_MULTIPROCESSOR: Final = 4  # if shared memory allows
 TABLE_BLOCKS_PER_MULTIPROCESSOR: Final = 32
-COLUMN_BLOCKS_PER_MULTIPROCESSOR: Final = 2
+
+EXACT_TILES: Final = {"bins": Tile(256, 4), "limbs": Tile(128, 8)}
+# Setting up and settling a block's accumulators takes time, so small inputs get fewer blocks.
+EXACT_SMALL_BYTES: Final = 16 * MIB
+EXACT_BLOCKS_PER_MULTIPROCESSOR: Final = (2, 4)  # small and large, if shared memory allows
+
+STRIDED_LOADS: Final = {"vector": 4, "window": 2, "gather": 2}  # the last two need more registers a load
+GATHER_PACKETS_PER_BLOCK: Final = 1024
+
+COLUMN_THREADS: Final = 512
+COLUMN_THREADS_PER_MULTIPROCESSOR: Final = 1024
+COLUMN_PACKETS_PER_LANE: Final = 16  # longer columns get more lanes
+COLUMN_TILE_PACKETS: Final = (32, 8)  # across: the wide tile, and the narrow one that spares splits
 
 # A row's order of additions follows from these and its length, and never from the card or the batch.
+ROW_THREADS: Final = 256
+ROW_PACKETS_PER_LANE: Final = 4  # twice this where a row has more than a warp
 ROW_PACKETS_PER_WARP: Final = 512  # longer rows get more than a warp
 ROW_PACKETS_PER_BLOCK: Final = 4096  # longer rows get more than a block
-ROW_MAX_SPLITS: Final = 2048
+ROW_MAX_SPLITS: Final = 16384
 
 
 def dense_row(card: Card, size: int) -> DenseRow:
