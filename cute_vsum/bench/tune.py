@@ -50,6 +50,12 @@ def _is_hopeless(row: DenseRow) -> bool:
 
 
 def format_table(results: list[dict[str, Any]]) -> str:
+    arch = card_of(torch.cuda.current_device()).arch
+    lines = [f"    {row}," for row in table_rows(results)]
+    return "\n".join([f"# Measured on an {torch.cuda.get_device_name()}.", f"{arch}: (", *lines, "),"])
+
+
+def table_rows(results: list[dict[str, Any]]) -> list[str]:
     """Cover the sizes with few rows, each within the tolerance of the best mean of the protocols."""
     rows: list[tuple[int, dict[str, float]]] = []
     for result in results:
@@ -61,9 +67,5 @@ def format_table(results: list[dict[str, Any]]) -> str:
             rows.append((result["bytes"], good))
     # A boundary lies between two measured sizes.
     limits = [f"{size * 3 // 2:_}" for size, _ in rows[:-1]] + ["ANY_SIZE"]
-    lines = [
-        f"    DenseRow({limit}, {min(good, key=good.__getitem__)[1:]},"
-        for limit, (_, good) in zip(limits, rows, strict=True)
-    ]
-    arch = card_of(torch.cuda.current_device()).arch
-    return "\n".join([f"# Measured on an {torch.cuda.get_device_name()}.", f"{arch}: (", *lines, "),"])
+    best = [min(good, key=good.__getitem__).strip("()") for _, good in rows]
+    return [f"DenseRow({limit}, {shape})" for limit, shape in zip(limits, best, strict=True)]

@@ -14,9 +14,12 @@ from cute_vsum.plan.spec import UPLOAD_WORDS, KernelSpec
 
 @cute.kernel
 def upload_kernel(words: Any, target: Int64) -> None:
-    table = cute.make_ptr(Int64, target, cutlass.AddressSpace.gmem, assumed_align=16)
-    for index in cutlass.range_constexpr(UPLOAD_WORDS):
-        table[index] = words[index]
+    _write(cute.make_ptr(Int64, target, cutlass.AddressSpace.gmem, assumed_align=16), words)
+
+
+def _write(table: cute.Pointer, words: list[Int64]) -> None:
+    for index, word in enumerate(words):
+        table[index] = word
 
 
 @cute.jit

@@ -1,0 +1,79 @@
+"""The kernels' own exact accumulators and rounding, compiled for the host and run as one thread."""
+
+import math
+from functools import cache
+
+import pytest
+import torch
+
+from cute_vsum.checks import NAMES
+from cute_vsum.plan import budget, dtypes, fixed_point
+from cute_vsum.plan.spec import KernelSpec
+from tests import hostile
+from tests.oracle import FLOAT8S, FLOATS, assert_is, assert_sum, numbers, random_bits
+
+
+@cache
+def compiled(spec):
+    from tests.compile.host_thread import compile_thread
+
+    return compile_thread(spec)
+
+
+def one_thread(values, result, transform=None):
+    element = NAMES[values.dtype]
+    accumulator = dtypes.choose_accumulator(element, dtypes.STATE, "exact", transform, len(values))
+    spec = KernelSpec(
+        "sum", 80, element, NAMES[result], transform=transform, accumulator=accumulator, max_threads=1
+    )
+    packets = budget.ceil_div(len(values), spec.packet_items)
+    padded = torch.zeros(packets * spec.packet_items, dtype=values.dtype)
+    padded[: len(values)] = values
+    cells, out = torch.empty(budget.exact_table_rows(spec), dtype=torch.int64), torch.empty((), dtype=result)
+    compiled(spec)(padded.data_ptr(), packets, cells.data_ptr(), out.data_ptr())
+    return out
+
+
+@pytest.mark.parametrize("result", FLOATS, ids=str)
+@pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)
+def test_ties_and_carries(dtype, result):
+    rows = hostile.as_rows([*hostile.near_ties(result), *hostile.carry_chains()]).to(dtype)
+    for row in rows[rows.isfinite().all(1)]:
+        assert_sum(one_thread(row, result), numbers(row), "exact")
+
+
+@pytest.mark.parametrize("dtype", FLOATS + FLOAT8S, ids=str)
+def test_cancellation_and_special_values(dtype):
+    for values in hostile.cancelling(dtype):
+        assert_sum(
+            one_thread(torch.tensor(values, dtype=torch.float64).to(dtype), torch.float64), values, "exact"
+        )
+    for special in (math.nan, math.inf, -math.inf):
+        values = torch.tensor([1, special, -2]).to(dtype)
+        total = math.fsum(numbers(values))  # float8_e4m3fn has no infinities
+        assert_is(one_thread(values, torch.float64), math.nan if math.isnan(total) else total)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "transform"),
+    [(torch.float32, "abs"), (torch.float32, "square"), (torch.int32, "square"), (torch.int64, "abs")],
+    ids=str,
+)
+def test_transforms(dtype, transform):
+    values = random_bits(500, dtype)
+    assert_sum(one_thread(values, torch.float64, transform), numbers(values), "exact", transform)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "accumulator"), [(torch.float32, "bins"), (torch.float64, "limbs")], ids=str
+)
+def test_the_longest_run_of_the_largest_mantissa(dtype, accumulator):
+    """At every exponent near one and at the ends of the range, closed by a value that shows any lost bit."""
+    info, count = torch.finfo(dtype), fixed_point.ADDITIONS_PER_THREAD[accumulator]
+    largest = [math.ldexp(2 - info.eps, exponent) for exponent in range(-32, 33)]
+    for value in (*largest, info.max / count, info.max, info.smallest_normal * (1 - info.eps)):
+        for sign in (1, -1):
+            values = torch.full((count,), sign * value, dtype=dtype)
+            assert_sum(one_thread(values, torch.float64), numbers(values), "exact")
+            values[-1] *= 2.0**-15
+            assert_sum(one_thread(values, torch.float64), numbers(values), "exact")

@@ -1,0 +1,98 @@
+"""The disk cache, from new processes. Without a GPU they load the kernel; with one they also sum."""
+
+import shutil
+import stat
+
+import pytest
+
+from tests.processes import ROOT, finish, run_python, start_python
+
+FIRST_CALL = """
+import sys, torch, cute_vsum
+from cute_vsum import jit
+from cute_vsum.plan.spec import KernelSpec
+if torch.cuda.is_available():
+    assert cute_vsum.reduce(torch.ones(2**20, device="cuda")).item() == 2**20
+else:
+    assert callable(jit.function_for(KernelSpec("sum", 90)))
+print("compiled" if "cutlass" in sys.modules else "cached")
+"""
+
+
+def first_call(folder, **variables):
+    return run_python("-c", FIRST_CALL, CUTE_VSUM_CACHE_DIR=folder, **variables).split()[-1]
+
+
+def test_eight_processes_at_once_then_a_warm_one(tmp_path):
+    folder = tmp_path / "new" / "cache"
+    processes = [start_python("-c", FIRST_CALL, CUTE_VSUM_CACHE_DIR=folder) for _ in range(8)]
+    assert "compiled" in [finish(process).split()[-1] for process in processes]
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, *folder.iterdir())] == [0o700, 0o600]
+    assert first_call(folder) == "cached"
+
+
+def test_a_truncated_entry_is_replaced(tmp_path):
+    first_call(tmp_path)
+    (entry,) = tmp_path.iterdir()
+    entry.write_bytes(entry.read_bytes()[:5000])
+    assert [first_call(tmp_path), first_call(tmp_path)] == ["compiled", "cached"]
+
+
+def test_a_killed_writer_leaves_no_entry(tmp_path):
+    die = """
+import os, sys
+def die_before_publishing(event, arguments):
+    if event == "os.rename" and str(arguments[0]).endswith(".part"):
+        os.kill(os.getpid(), 9)
+sys.addaudithook(die_before_publishing)
+"""
+    run_python("-c", die + FIRST_CALL, status=-9, CUTE_VSUM_CACHE_DIR=tmp_path)
+    assert [path.suffix for path in tmp_path.iterdir()] == [".part"]
+    assert first_call(tmp_path) == "compiled"
+    (tmp_path / "notes.txt").touch()
+    assert "deleted 2 files" in run_python("-m", "cute_vsum", "--clear-cache", CUTE_VSUM_CACHE_DIR=tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_a_folder_that_cannot_be_written(tmp_path):
+    (tmp_path / "file").touch()
+    assert first_call(tmp_path / "file" / "cache") == "compiled"
+
+
+def test_a_folder_open_to_others_is_not_trusted(tmp_path):
+    first_call(tmp_path)
+    tmp_path.chmod(0o777)
+    assert first_call(tmp_path) == "compiled"
+
+
+def test_a_host_without_a_linker(tmp_path):
+    assert first_call(tmp_path, PATH=tmp_path) == "compiled"
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("change", ["spec", "arch", "source", "version"])
+def test_the_key_covers(change, tmp_path, monkeypatch):
+    from cute_vsum.jit import disk, toolchain
+    from cute_vsum.plan.spec import KernelSpec
+
+    package = shutil.copytree(ROOT / "cute_vsum", tmp_path / "cute_vsum")
+    monkeypatch.setattr(toolchain, "__file__", str(package / "jit" / "toolchain.py"))
+    monkeypatch.setattr(toolchain, "fingerprint", toolchain.fingerprint.__wrapped__)
+    spec = KernelSpec("sum", 90)
+    before = disk.symbol(spec)
+    assert disk.symbol(spec) == before
+    if change == "source":
+        (package / "kernels" / "tile.py").write_text("")
+    elif change == "version":
+        monkeypatch.setattr(toolchain, "version_of", lambda name: "0")
+    else:
+        spec = spec._replace(**({"arch": 80} if change == "arch" else {"loads": 3}))
+    assert disk.symbol(spec) != before
+
+
+def test_the_folder_follows_xdg(monkeypatch, tmp_path):
+    from cute_vsum.jit import disk
+
+    monkeypatch.delenv("CUTE_VSUM_CACHE_DIR", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert disk.folder() == tmp_path / "cute_vsum"

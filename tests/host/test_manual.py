@@ -1,0 +1,41 @@
+"""The examples and the manual's snippets run, on the GPU if there is one."""
+
+import re
+import socket
+
+import pytest
+
+from tests.processes import ROOT, run_python
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLES = sorted(ROOT.glob("examples/*.py"))
+
+
+def snippets(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)
+def test_snippets(page, tmp_path):
+    run_python("-c", "\n".join(snippets(page)), cwd=tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)
+def test_examples(example, tmp_path):
+    assert run_python(example, cwd=tmp_path, MPLBACKEND="agg")
+
+
+def test_the_ranks_example_under_torchrun(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = f"-m torch.distributed.run --nproc-per-node=2 --master-addr=127.0.0.1 --master-port={port}"
+    output = run_python(
+        *launcher.split(), EXAMPLES[-1], cwd=tmp_path, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo"
+    )
+    assert "2 ranks agree with math.fsum" in output

@@ -1,0 +1,76 @@
+"""The package's surface, its layers, and what importing it does."""
+
+import ast
+import sys
+from graphlib import TopologicalSorter
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import cute_vsum
+from cute_vsum import device
+from cute_vsum.jit import toolchain
+from tests.processes import ROOT, run_python
+
+
+def imports():
+    """Map each of our modules to the dotted names that it imports."""
+    graph = {}
+    for path in (ROOT / "cute_vsum").rglob("*.py"):
+        names = graph[".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")] = (
+            set()
+        )
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                names |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                names |= {f"{node.module}.{alias.name}" for alias in node.names}
+    return graph
+
+
+def test_public_names():
+    assert cute_vsum.__all__ == ["ExactSum", "reduce", "reduce_all"]
+
+
+def test_layers():
+    for module, names in imports().items():
+        foreign = {name.split(".")[0] for name in names} - {"cute_vsum", *sys.stdlib_module_names}
+        layers = {name.split(".")[1] for name in names if name.startswith("cute_vsum.")}
+        if module.startswith("cute_vsum.plan"):
+            assert (foreign, layers - {"plan"}) == (set(), set()), module
+        elif module.startswith("cute_vsum.kernels"):
+            assert (foreign - {"cuda", "cutlass"}, layers - {"kernels", "plan"}) == (set(), set()), module
+        elif module != "cute_vsum.jit.build":
+            assert "cutlass" not in foreign, module
+            assert "kernels" not in layers, module
+
+
+def test_imports_run_one_way():
+    graph = imports()
+    edges = {
+        module: {n if n in graph else n.rpartition(".")[0] for n in names} for module, names in graph.items()
+    }
+    assert set(TopologicalSorter(edges).static_order()) >= set(graph)
+
+
+def test_importing_starts_nothing(tmp_path):
+    script = """
+import sys, torch, cute_vsum
+assert cute_vsum.reduce(torch.ones(3)).item() == 3
+assert not {"cutlass", "tvm_ffi", "torch._dynamo"} & set(sys.modules) and not torch.cuda.is_initialized()
+"""
+    run_python("-c", script, CUTE_VSUM_CACHE_DIR=tmp_path / "cache")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("major", "driver", "message"), [(7, 13000, "capability 8.0"), (9, 11080, "stops at 11.8")]
+)
+def test_an_old_gpu_or_driver_is_refused(monkeypatch, major, driver, message):
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda index: SimpleNamespace(major=major, minor=0, name="GPU")
+    )
+    monkeypatch.setattr(toolchain, "driver_version", lambda: driver)
+    with pytest.raises(RuntimeError, match=message):
+        device.card_of.__wrapped__(0)
