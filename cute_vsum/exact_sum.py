@@ -1,7 +1,7 @@
 """An exact running total, for data that comes in pieces or lives on many machines."""
 
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -9,6 +9,14 @@ import torch.distributed as dist
 from cute_vsum import aliasing, checks, eager, state_dict, states
 from cute_vsum.plan import dtypes
 from cute_vsum.plan.planner import Request
+
+Result = TypeVar("Result")
+
+
+def _outside_the_graph(method: Callable[..., Result], *arguments: Any) -> Result:
+    # Not a decorator, which would import torch's compiler along with this package.
+    result: Result = torch.compiler.disable(method)(*arguments)
+    return result
 
 
 class ExactSum:
@@ -33,6 +41,8 @@ class ExactSum:
 
     def add(self, *tensors: torch.Tensor) -> Self:
         """Add every element of real tensors on this device. No gradient flows through it."""
+        if torch.compiler.is_compiling():
+            return _outside_the_graph(self.add, *tensors)
         readable = []
         for position, tensor in enumerate(tensors):
             name = f"tensors[{position}]" if len(tensors) > 1 else "tensor"
@@ -71,6 +81,8 @@ class ExactSum:
 
     def result(self, dtype: torch.dtype = torch.float64) -> torch.Tensor:
         """Return the total as a 0-d tensor on this device, rounded once, ties to even."""
+        if torch.compiler.is_compiling():
+            return _outside_the_graph(self.result, dtype)
         if dtype not in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
             raise TypeError(f"dtype must be torch.float64, float32, float16 or bfloat16, not {dtype!r}")
         return states.result(self._state, checks.NAMES[dtype])

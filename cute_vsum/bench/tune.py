@@ -19,7 +19,7 @@ from cute_vsum.plan.spec import KernelSpec
 from cute_vsum.plan.tuning import MIB, DenseRow
 
 SIZES = tuple(2**power for power in (8, 10, 12, 14, 16, 18, *range(20, 29), 30))
-THREADS = (128, 256, 512, 768, 896, 1024)
+THREADS = (128, 256, 512, 704, 768, 896, 1024)
 BLOCKS_PER_MULTIPROCESSOR = (0, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 TOLERANCE = 1.005  # a row grows to the next size if it is this close to the best
 

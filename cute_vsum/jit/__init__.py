@@ -31,4 +31,10 @@ def _build(spec: KernelSpec) -> Function:
             f"cute_vsum cannot import the CuTe DSL ({error}); "
             "install it with: pip install 'nvidia-cutlass-dsl>=4.8.1,<4.10'"
         ) from error
-    return build.build(spec)
+    try:
+        return build.build(spec)
+    except Exception as error:  # the compiler's errors share no public base class
+        raise RuntimeError(
+            f"cute_vsum could not build its kernel for sm_{spec.arch}; the cause is above. "
+            "If this GPU is newer than the CuTe DSL, upgrade cute_vsum; else run: python -m cute_vsum"
+        ) from error

@@ -10,7 +10,7 @@ PACKET_BYTES: Final = 16
 LINE_BYTES: Final = 128
 WARP_THREADS: Final = 32
 SCRATCH_WORDS: Final = 120 * 1024  # 64-bit words: 960 KiB
-RELAY_SPLITS: Final = 2048  # the most partials that one block collects in a single pass
+RELAY_SPLITS: Final = 4096  # the most partials that one block collects in a single pass
 UPLOAD_WORDS: Final = 256  # of a table, in one launch's parameters
 
 

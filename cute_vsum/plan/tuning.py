@@ -30,8 +30,12 @@ DENSE_TABLES: Final = {
         DenseRow(32 * KIB, 1024, 0, True),
         DenseRow(2 * MIB, 256, 4, True),
         DenseRow(32 * MIB, 512, 16, True),
-        DenseRow(128 * MIB, 512, 64, True),
-        DenseRow(768 * MIB, 768, 256, True),
+        DenseRow(64 * MIB, 512, 64, True),
+        # Two such blocks leave an SM partly empty. Fewer loads in flight evict fewer dirty lines.
+        DenseRow(128 * MIB, 768, 64, True),
+        DenseRow(384 * MIB, 704, 256, True),
+        DenseRow(768 * MIB, 896, 128, True),
+        DenseRow(2048 * MIB, 1024, 128, False),
         DenseRow(ANY_SIZE, 1024, 512, False),
     ),
 }

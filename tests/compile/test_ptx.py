@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from cute_vsum import checks
+from cute_vsum import checks, jit
 from cute_vsum.plan import planner
 from cute_vsum.plan.dtypes import STATE
 from cute_vsum.plan.planner import Request, View
@@ -73,3 +73,8 @@ def test_tables_and_states(ptx_of, arch):
 def test_precision_picks_the_accumulator(ptx_of, precision, addition):
     ptx = ptx_of(spec_of(Family(LONG, options={"precision": precision}), 89))
     assert set(re.findall(r"add\.f\d\d", ptx)) == {addition}
+
+
+def test_an_unknown_architecture_is_reported_in_our_words():
+    with pytest.raises(RuntimeError, match="could not build its kernel for sm_999"):
+        jit.function_for(KernelSpec("sum", 999))

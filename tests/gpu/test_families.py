@@ -21,7 +21,7 @@ def test_family(name):
 
 
 def test_relayed_partials():
-    assert reduce(torch.ones(2**24 + 2**13, dtype=torch.int32, device="cuda")).item() == 2**24 + 2**13
+    assert reduce(torch.ones(2**25 + 2**13, dtype=torch.int32, device="cuda")).item() == 2**25 + 2**13
 
 
 @pytest.mark.parametrize("precision", ["high", "exact"])

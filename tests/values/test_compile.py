@@ -7,7 +7,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 
-from cute_vsum import reduce, reduce_all
+from cute_vsum import ExactSum, reduce, reduce_all
 from tests.oracle import small_integers
 
 
@@ -109,3 +109,13 @@ def test_plain_calls_skip_the_dispatcher(device):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         assert reduce(x).item() == 5
     assert not [event for event in profile.events() if event.name.startswith(("cute_vsum", "_Reduce"))]
+
+
+def test_an_exact_sum_runs_between_graphs(device):
+    total = ExactSum(device)
+
+    @torch.compile(backend="aot_eager")
+    def record(x):
+        return total.add(x * 2).result() + 1
+
+    assert [record(torch.ones(5, device=device)).item() for _ in range(3)] == [11, 21, 31]
