@@ -4,14 +4,13 @@ import argparse
 import sys
 from collections.abc import Iterator
 from itertools import product
-from typing import get_args
 
 import torch
 from tqdm import tqdm
 
 from cute_vsum import environment
-from cute_vsum.api import Precision, reduce, reduce_all
-from cute_vsum.checks import DTYPES
+from cute_vsum.api import reduce, reduce_all
+from cute_vsum.checks import DTYPES, PRECISIONS
 from cute_vsum.exact_sum import ExactSum
 from cute_vsum.jit import disk, toolchain
 
@@ -44,7 +43,7 @@ def self_check(device: torch.device) -> bool:
 
 def fill_cache(device: torch.device) -> None:
     """Compile the kernels of dense totals, gradient norms and exact running totals."""
-    for dtype, precision in tqdm(list(product(DTYPES.values(), get_args(Precision))), "compiling"):
+    for dtype, precision in tqdm(list(product(DTYPES.values(), PRECISIONS)), "compiling"):
         x = torch.ones(64, device=device).to(dtype)
         reduce(x, precision=precision)
         if dtype.is_floating_point and precision == "high":

@@ -1,19 +1,14 @@
 """The public functions. Each sends a plain call straight to `eager`, and any other through `ops`."""
 
 from collections.abc import Iterable, Sequence
-from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from cute_vsum import checks, eager, eager_all, ops
-from cute_vsum.checks import DTYPES, Options
+from cute_vsum.checks import DTYPES, Options, Precision, Strategy, Transform
 from cute_vsum.routing import are_plain, is_plain, is_watched, may_repeat
-
-Precision = Literal["high", "fast", "exact"]
-Strategy = Literal["auto", "single_pass", "two_pass", "atomic"]
-Transform = Literal["abs", "square"]
 
 
 def reduce(
@@ -82,9 +77,8 @@ def reduce_all(
     _check_no_derivative(tensors, out)
     if not tensors:
         return torch.zeros((), dtype=dtype) if out is None else out.zero_()
-    return _write(
-        ops.reduce_all(tensors, Options(dtype=dtype, precision=precision, transform=transform)), out
-    )
+    resolved = Options(dtype=dtype, precision=precision, transform=transform)
+    return _write(ops.reduce_all(tensors, resolved), out)
 
 
 def _autocast_result(tensors: Sequence[Tensor]) -> torch.dtype | None:

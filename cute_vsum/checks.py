@@ -2,16 +2,19 @@
 
 from collections.abc import Iterable, Sequence
 from operator import index as as_index
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, Literal, NamedTuple, get_args
 
 import torch
 
 from cute_vsum.plan import dtypes, layout
 from cute_vsum.plan.planner import Request
 
-PRECISIONS: Final = ("high", "fast", "exact")
-STRATEGIES: Final = ("auto", "single_pass", "two_pass", "atomic")
-TRANSFORMS: Final = (None, "abs", "square")
+Precision = Literal["high", "fast", "exact"]
+Strategy = Literal["auto", "single_pass", "two_pass", "atomic"]
+Transform = Literal["abs", "square"]
+PRECISIONS: Final = get_args(Precision)
+STRATEGIES: Final = get_args(Strategy)
+TRANSFORMS: Final = (None, *get_args(Transform))
 
 DTYPES: Final[dict[str, torch.dtype]] = {name: getattr(torch, name) for name in dtypes.TYPES}
 NAMES: Final = {dtype: name for name, dtype in DTYPES.items()}

@@ -10,6 +10,7 @@ from torch._C import _increment_version
 
 from cute_vsum import aliasing, checks, cpu, launcher
 from cute_vsum.checks import DTYPES, Options
+from cute_vsum.launcher import view_of
 from cute_vsum.memo import Memo
 from cute_vsum.plan import layout
 from cute_vsum.plan.planner import Request, View
@@ -19,7 +20,7 @@ from cute_vsum.plan.spec import PACKET_BYTES
 class Call(NamedTuple):
     request: Request
     launch: launcher.Launch | None  # None on the CPU, and where the result has no elements
-    aligned: bool | None  # whether the input must start on a packet, or must not; None if either does
+    aligned: bool | None  # whether the plan is for input that starts on a packet; None if it is for any
     allocate: Callable[[], Tensor]
     input_bytes: int
     out_bytes: int
@@ -32,10 +33,9 @@ _calls: Memo[Call] = Memo(max_keys=4096)
 
 def repeat(tensor: Tensor, out: Tensor | None, options: tuple[Any, ...]) -> Tensor | None:
     """Write the sum if `reduce` has seen such a call. `options` has the fields of `Options`."""
+    operands = (tensor,) if out is None else (tensor, out)
     try:
-        call = _calls.find(
-            (options, tensor.numel(), out is None), (tensor,) if out is None else (tensor, out)
-        )
+        call = _calls.find((options, tensor.numel(), out is None), operands)
     except TypeError:  # an option that cannot be hashed; `reduce` will say which
         return None
     if call is None or (call.requires_grad and torch.is_grad_enabled()):
@@ -53,16 +53,15 @@ def reduce(tensor: Tensor, out: Tensor | None, options: Options) -> Tensor:
     if out is not None:
         aliasing.check_storage(out, "out")
 
-    target = _view(torch.empty(shape, device="meta") if out is None else out)
-    out_bytes = layout.footprint(target.shape, target.strides, DTYPES[request.result].itemsize)
+    dtype = DTYPES[request.result]
+    target = view_of(torch.empty(shape, device="meta") if out is None else out)
+    out_bytes = layout.footprint(target.shape, target.strides, dtype.itemsize)
     launch = _launch(request, tensor, target) if tensor.is_cuda and out_bytes else None
     call = Call(
         request,
         launch,
         _is_aligned(tensor) if launch and launch.spec.is_strided else None,
-        partial(
-            torch.empty_strided, shape, target.strides, dtype=DTYPES[request.result], device=tensor.device
-        ),
+        partial(torch.empty_strided, shape, target.strides, dtype=dtype, device=tensor.device),
         layout.footprint(tensor.shape, tensor.stride(), tensor.element_size()),
         out_bytes,
         any(operand.requires_grad for operand in operands),
@@ -75,9 +74,7 @@ def reduce(tensor: Tensor, out: Tensor | None, options: Options) -> Tensor:
 def run(request: Request, tensor: Tensor, out: Tensor) -> None:
     """Write a total that is already checked. Its result may be `dtypes.STATE`."""
     if tensor.is_cuda:
-        _launch(request, tensor, View((), (), out.is_neg(), out.is_conj())).run(
-            tensor.data_ptr(), out.data_ptr()
-        )
+        _launch(request, tensor, view_of(out)).run(tensor.data_ptr(), out.data_ptr())
     else:
         cpu.reduce(request, tensor, out)
 
@@ -105,19 +102,15 @@ def _execute(call: Call, tensor: Tensor, out: Tensor | None) -> Tensor:
         if out_bytes:
             cpu.reduce(request, tensor, out)
     elif aligned is not None and aligned != _is_aligned(tensor):
-        _launch(request, tensor, _view(out)).run(address, out_address)
+        _launch(request, tensor, view_of(out)).run(address, out_address)
     else:
         launch.run(address, out_address)
     return out
 
 
 def _launch(request: Request, tensor: Tensor, target: View) -> launcher.Launch:
-    return launcher.prepare(request, _view(tensor), target, _is_aligned(tensor), tensor.get_device())
+    return launcher.prepare(request, view_of(tensor), target, _is_aligned(tensor), tensor.get_device())
 
 
 def _is_aligned(tensor: Tensor) -> bool:
     return tensor.data_ptr() % PACKET_BYTES == 0
-
-
-def _view(tensor: Tensor) -> View:
-    return View(tuple(tensor.shape), tensor.stride(), tensor.is_neg(), tensor.is_conj())

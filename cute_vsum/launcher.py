@@ -45,6 +45,10 @@ class Launch:
                 self.function(address, out_address, scratch.address, grid, self.shape, stream)
 
 
+def view_of(tensor: torch.Tensor) -> View:
+    return View(tuple(tensor.shape), tensor.stride(), tensor.is_neg(), tensor.is_conj())
+
+
 @lru_cache(1024)
 def prepare(request: Request, source: View, target: View, aligned: bool, index: int) -> Launch:
     """Plan a sum with a grid sized for device `index`, and compile its kernel if need be."""
@@ -71,9 +75,7 @@ class SpanTable:
         if torch._C._cuda_getDevice() != index:
             with torch.cuda.device(index):
                 return self.sum(request, addresses, out)
-        launch = _prepare_spans(
-            request, self.count, self.size, View((), (), out.is_neg(), out.is_conj()), index
-        )
+        launch = _prepare_spans(request, self.count, self.size, view_of(out), index)
         upload = jit.function_for(KernelSpec("upload", card_of(index).arch))
         words = self.template[:]
         words[0 : 2 * self.count : 2] = array("q", addresses)

@@ -44,24 +44,24 @@ def plan_strided(spec: KernelSpec, kept: list[Axis], summed: list[Axis], aligned
     spec = _with_loads(spec, ceil_div(packets, lanes))
 
     stripe = lanes * tuning.ROW_PACKETS_PER_LANE
-    share = min(
-        ceil_div(packets, splits * stripe) * stripe, lanes * budget.max_packets_per_thread(spec), MAX_SHARE
-    )
+    even_share = ceil_div(packets, splits * stripe) * stripe
+    share = min(even_share, lanes * budget.max_packets_per_thread(spec), MAX_SHARE)
     splits = ceil_div(packets, share) if packets else 1
 
+    shape = StridedShape(tuple(kept), tuple(summed), run, packets, share, footprint)
     words = budget.scratch_words(spec, splits, groups)
-    tiles = min(
-        ceil_div(outputs, groups), SCRATCH_WORDS // words if words else MAX_BLOCKS, MAX_BLOCKS // splits
-    )
-    grid = Grid(
-        spec.max_threads, splits, tiles, ceil_log2(groups), ceil_log2(lanes), 0, outputs, scalar_stride
-    )
-    grids = tuple(
-        grid._replace(first_output=first, tiles=min(tiles, ceil_div(outputs - first, groups)))
-        for first in range(0, outputs, tiles * groups)
-    )
-    return Plan(
-        spec, StridedShape(tuple(kept), tuple(summed), run, packets, share, footprint), grids, tiles * words
+    tiles = ceil_div(outputs, groups)
+    grid = Grid(threads, splits, tiles, ceil_log2(groups), ceil_log2(lanes), 0, outputs, scalar_stride)
+    grids = _batches(grid, words)
+    return Plan(spec, shape, grids, grids[0].tiles * words)
+
+
+def _batches(grid: Grid, words_per_tile: int) -> tuple[Grid, ...]:
+    """Cut a grid into launches that each fit the scratch and the limit on blocks."""
+    most = min(SCRATCH_WORDS // words_per_tile if words_per_tile else MAX_BLOCKS, MAX_BLOCKS // grid.splits)
+    return tuple(
+        grid._replace(first_output=first << grid.log_groups, tiles=min(most, grid.tiles - first))
+        for first in range(0, grid.tiles, most)
     )
 
 

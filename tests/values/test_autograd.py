@@ -78,6 +78,7 @@ def test_parameters_and_inference_mode(device):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.int32], ids=str)
 def test_autocast_gives_the_type_that_torch_does(device, dtype):
     x = torch.ones(1001, dtype=dtype, device=device)
+    assert reduce(x).dtype == x.sum().dtype  # what this call leaves cached must not serve the next
     with torch.autocast(device.type, torch.bfloat16):
         assert torch.equal(reduce(x), x.sum())
         assert reduce(x).dtype == reduce_all([x, x]).dtype == x.sum().dtype

@@ -160,3 +160,10 @@ def test_rows_are_batch_invariant(device, dtype, options, length):
         assert bits(reduce(fenced(row, offset), dim=-1, **options)) == bits(together[offset])
     crowd = fenced(rows.repeat(min(200, 2**20 // rows.numel() + 1), 1, 1), 1)
     assert bits(reduce(crowd, dim=-1, **options)) == bits(together) * len(crowd)
+
+
+def test_views_of_one_shape_do_not_share_a_plan(device):
+    buffer = small_integers(40 * 64 + 1).to(device)
+    aligned, shifted = buffer[:-1].view(40, 64), buffer[1:].view(40, 64)
+    for x in 2 * [aligned, shifted, buffer[:-1].view(64, 40).t(), torch._neg_view(aligned)]:
+        assert reduce(x, dim=1).tolist() == [sum(row) for row in x.resolve_neg().tolist()]
