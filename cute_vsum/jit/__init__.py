@@ -1,8 +1,10 @@
 """From a spec to a callable: looked up in memory, then on disk, and only then compiled."""
 
+import gc
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from cute_vsum.jit import disk
 from cute_vsum.plan.spec import KernelSpec
@@ -23,6 +25,19 @@ def function_for(spec: KernelSpec) -> Function:
     return _functions[spec]
 
 
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Collections over all of torch's objects would take a fifth of the first build."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_garbage_collection()
 def _build(spec: KernelSpec) -> Function:
     try:
         from cute_vsum.jit import build  # imports the compiler, which takes about a second

@@ -16,7 +16,8 @@ _modules: list[Any] = []  # streams and graphs may hold a kernel for as long as 
 
 
 def compile_spec(spec: KernelSpec, options: str = "") -> Any:
-    return cute.compile(*signature(spec), options=f"--enable-tvm-ffi --gpu-arch sm_{spec.arch} {options}")
+    options = f"--enable-tvm-ffi --gpu-arch sm_{spec.arch} {options}"
+    return cute.compile(*signature(spec), options=options, no_jit_engine=True)  # it is only exported
 
 
 def build(spec: KernelSpec) -> Callable[..., None]:

@@ -11,7 +11,7 @@ MAX_TABLE_ENTRIES = 16384  # keeps a launch's partials within the scratch
 def plan_span(spec: KernelSpec, size: int, card: Card, row: DenseRow | None = None) -> Plan:
     """Plan the sum of `size` bytes. `row` overrides the tuning table."""
     spec = _with_tile(spec._replace(source="span"), tuning.DENSE_TILE)
-    row = row or tuning.dense_row(card, size)
+    row = row or tuning.dense_row(card, spec.element, size)
     if spec.is_exact:
         wanted = tuning.EXACT_BLOCKS_PER_MULTIPROCESSOR[size > tuning.EXACT_SMALL_BYTES]
         threads, blocks_per_multiprocessor = spec.max_threads, min(wanted, _resident_exact_blocks(spec, card))

@@ -57,6 +57,9 @@ class Tile(NamedTuple):
 
 # The rest was measured on an NVIDIA H100 80GB HBM3, and is used on every card.
 DENSE_TILE: Final = Tile(1024, 2)
+# Widening float8 takes most of the time that loading it does, so its blocks must overlap the two.
+FLOAT8_ROW: Final = DenseRow(ANY_SIZE, 256, 64, True)
+FLOAT8_MIN_BYTES: Final = 32 * MIB
 TABLE_TILE: Final = Tile(256, 4)
 TABLE_BLOCKS_PER_MULTIPROCESSOR: Final = 32
 
@@ -81,5 +84,7 @@ ROW_PACKETS_PER_BLOCK: Final = 4096  # longer rows get more than a block
 ROW_MAX_SPLITS: Final = 16384
 
 
-def dense_row(card: Card, size: int) -> DenseRow:
+def dense_row(card: Card, element: str, size: int) -> DenseRow:
+    if element.startswith("float8") and size > FLOAT8_MIN_BYTES:
+        return FLOAT8_ROW
     return next(row for row in DENSE_TABLES.get(card.arch, DEFAULT_DENSE_TABLE) if size <= row.max_bytes)
