@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from cute_vsum.plan import layout
+
 MAX_WORK = 100_000  # deciding overlap is NP-hard in general; past this, views count as overlapping
 
 
@@ -22,6 +24,12 @@ def check_storage(tensor: torch.Tensor, name: str) -> None:
         raise RuntimeError(f"{name} has no memory: its storage was freed or never allocated")
     if tensor.data_ptr() % tensor.element_size():
         raise ValueError(f"{name} does not start on a multiple of its element size; pass a clone")
+
+
+def check_out(out: torch.Tensor) -> None:
+    check_storage(out, "out")
+    if layout.may_repeat(out.shape, out.stride()):
+        raise ValueError("elements of out share memory, as after expand or unfold; pass a clone")
 
 
 def check_disjoint(tensor: torch.Tensor, out: torch.Tensor, name: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any, Final, Literal, NamedTuple, get_args
 
 import torch
 
-from cute_vsum.plan import dtypes, layout
+from cute_vsum.plan import dtypes
 from cute_vsum.plan.planner import Request
 
 Precision = Literal["high", "fast", "exact"]
@@ -126,7 +126,7 @@ def _resolve_dims(dim: Any, rank: int) -> tuple[int, ...] | None:
     dims: list[int] = []
     bound = max(rank, 1)  # as in torch, a 0-d tensor has a dimension 0
     for given in dim if isinstance(dim, tuple | list) else (dim,):
-        if isinstance(given, bool) or not hasattr(given, "__index__"):
+        if isinstance(given, bool) or not (isinstance(given, int) or hasattr(given, "__index__")):
             raise TypeError(f"dim must be an int or a tuple of ints, not {dim!r}")
         position = as_index(given)
         if not -bound <= position < bound:
@@ -149,8 +149,6 @@ def _check_out(out: torch.Tensor, shape: tuple[int, ...], device: torch.device |
     if not (out.shape == shape if shape else out.numel() == 1):
         wanted = f"shape {shape}" if shape else "one element"
         raise ValueError(f"out must have {wanted}, and it has shape {tuple(out.shape)}; it is never resized")
-    if not out.is_contiguous() and layout.may_repeat(out.shape, out.stride()):
-        raise ValueError("elements of out share memory, as after expand or unfold; pass a clone")
 
 
 def _resolve_result(dtype: torch.dtype | None, out: torch.Tensor | None, default: str) -> str:

@@ -51,7 +51,7 @@ def reduce(tensor: Tensor, out: Tensor | None, options: Options) -> Tensor:
     tensor = aliasing.with_memory(tensor, "tensor")
     operands = (tensor,) if out is None else (tensor, out)
     if out is not None:
-        aliasing.check_storage(out, "out")
+        aliasing.check_out(out)
 
     dtype = DTYPES[request.result]
     target = view_of(torch.empty(shape, device="meta") if out is None else out)

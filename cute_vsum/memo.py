@@ -12,7 +12,7 @@ MAX_VARIANTS = 32  # under one key
 
 class Memo(Generic[Value]):
     """Tensors are alike if their class, dtype, device, shape, strides, lazy signs and requires_grad agree,
-    and the same dispatch modes apply to them.
+    and autocast and inference mode treat them alike.
 
     torch.compile's guards compare all that in one call, for less than reading any two of them costs.
     """

@@ -4,25 +4,21 @@ from collections.abc import Sequence
 from operator import attrgetter
 
 import torch
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 
 
-def may_repeat(tensor: torch.Tensor) -> bool:
-    """Test what `memo.Memo` cannot see of `is_watched`, and that the tensor can be looked up in one."""
-    return not is_compiling() and type(tensor) in PLAIN_TYPES and forward_ad._current_level < 0
-
-
 def is_watched() -> bool:
     """Tell whether something in torch needs to see the operations that run."""
-    return bool(
+    return (
         is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
+        or _len_torch_dispatch_stack() > 0
+        or _are_functorch_transforms_active()
         or forward_ad._current_level >= 0
-        or torch._C._is_tracing()
+        or _is_tracing()
     )
 
 

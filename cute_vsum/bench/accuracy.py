@@ -18,7 +18,7 @@ TRIALS = 5
 
 
 def measure_accuracy(setting: Setting) -> Iterator[dict[str, Any]]:
-    """Yield median errors, in float32 ulps from the correctly rounded sum."""
+    """Yield the worst error of a few trials, in float32 ulps from the correctly rounded sum."""
     peers: dict[str, Peer] = {precision: partial(ours, precision=precision) for precision in PRECISIONS}
     x = torch.zeros(COUNT, device=setting.device)
     calls = {name: peer(x) for name, peer in (peers | setting.peers).items()}
@@ -32,5 +32,5 @@ def measure_accuracy(setting: Setting) -> Iterator[dict[str, Any]]:
             conditions.append(math.fsum(map(abs, values)) / abs(truth))
             for name, call in calls.items():
                 errors[name].append(abs(call().item() - truth) / ulp)
-        ulps = {name: statistics.median(values) for name, values in errors.items()}
+        ulps = {name: max(values) for name, values in errors.items()}
         yield {"condition": statistics.median(conditions), "ulps": ulps}

@@ -51,6 +51,7 @@ def _draw_accuracy(axes: Axes, rows: Rows) -> None:
     for name in rows[0]["ulps"]:
         axes.plot([row["condition"] for row in rows], [row["ulps"][name] for row in rows], **_style(name))
     axes.set_yscale("symlog", linthresh=1)
+    axes.set_yticks([0, *(10.0**power for power in range(3, 22, 3))])
     axes.set(
         title="accuracy",
         xscale="log",

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from cute_vsum import ExactSum, reduce, reduce_all
 from tests.oracle import small_integers
@@ -119,3 +120,21 @@ def test_an_exact_sum_runs_between_graphs(device):
         return total.add(x * 2).result() + 1
 
     assert [record(torch.ones(5, device=device)).item() for _ in range(3)] == [11, 21, 31]
+
+
+def test_a_traced_dim_and_a_strided_out(device):
+    compiled = torch.compile(reduce, backend="aot_eager", fullgraph=True, dynamic=True)
+    x = small_integers(4, 4, 4).to(device)
+    for dim in range(3):
+        out = x.new_zeros(4, 8)[:, ::2].t()
+        assert compiled(x, out, dim=dim) is out
+        assert torch.equal(out, x.sum(dim))
+
+
+def test_a_tracer_sees_a_call_that_has_run_before(device):
+    x = torch.ones(4, 6, device=device)
+    assert reduce(x).item() == torch.jit.trace(lambda x: reduce(x), x)(x).item() == 24
+    for _ in range(2):
+        graph = make_fx(lambda x: reduce(x))(x)
+        assert "cute_vsum.reduce" in graph.code
+        assert graph(2 * x).item() == 48
