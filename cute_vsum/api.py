@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 
 from cute_vsum import checks, eager, eager_all, ops
 from cute_vsum.checks import DTYPES, Options, Precision, Strategy, Transform
-from cute_vsum.routing import PLAIN_TYPES, are_plain, is_plain, is_watched
+from cute_vsum.routing import are_plain, is_plain, is_watched, may_repeat
 
 
 def reduce(
@@ -36,14 +36,13 @@ def reduce(
         transform: Sum absolute values or squares, taken after widening.
     """
     given = (tuple(dim) if type(dim) is list else dim, keepdim, dtype, precision, strategy, transform)
-    direct = not is_watched() and type(tensor) in PLAIN_TYPES
-    if direct and (total := eager.repeat(tensor, out, given)) is not None:
+    if may_repeat(tensor) and (total := eager.repeat(tensor, out, given)) is not None:
         return total
 
     options = Options(*given)
     if dtype is None and out is None and torch.is_autocast_enabled("cuda"):
         options = options._replace(dtype=_autocast_result([tensor]))
-    if direct and is_plain(tensor) and (out is None or is_plain(out)):
+    if not is_watched() and is_plain(tensor) and (out is None or is_plain(out)):
         return eager.reduce(tensor, out, options)
 
     request, _ = checks.check_reduce(tensor, out, options)

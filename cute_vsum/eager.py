@@ -1,8 +1,7 @@
 """Sums one tensor that has memory, now. A call like an earlier one reuses its checks and its plan."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,15 +16,48 @@ from cute_vsum.plan.planner import Request, View
 from cute_vsum.plan.spec import PACKET_BYTES
 
 
-class Call(NamedTuple):
-    request: Request
-    launch: launcher.Launch | None  # None on the CPU, and where the result has no elements
-    aligned: bool | None  # whether the plan is for input that starts on a packet; None if it is for any
-    allocate: Callable[[], Tensor]
-    input_bytes: int
-    out_bytes: int
-    requires_grad: bool
-    needs_care: bool  # whether it is refused in some of torch's modes
+class Call:
+    """A checked and planned sum, for tensors like the ones that it was made with."""
+
+    def __init__(self, request: Request, shape: tuple[int, ...], tensor: Tensor, out: Tensor | None) -> None:
+        dtype = DTYPES[request.result]
+        target = view_of(torch.empty(shape, device="meta") if out is None else out)
+        self.request = request
+        self.allocate = partial(torch.empty_strided, shape, target.strides, dtype=dtype, device=tensor.device)
+        self.input_bytes = layout.footprint(tensor.shape, tensor.stride(), tensor.element_size())
+        self.out_bytes = layout.footprint(target.shape, target.strides, dtype.itemsize)
+        self.launch = _launch(request, tensor, target) if tensor.is_cuda and self.out_bytes else None
+        # None where the plan does not depend on whether the input starts on a packet.
+        self.aligned = _is_aligned(tensor) if self.launch and self.launch.spec.is_strided else None
+        self.requires_grad = tensor.requires_grad or (out is not None and out.requires_grad)
+        self.depends_on_modes = request.strategy == "atomic" or (out is not None and out.is_inference())
+
+    def execute(self, tensor: Tensor, out: Tensor | None) -> Tensor:
+        """Check what no earlier call can vouch for, which is addresses and modes, and run."""
+        address = tensor.data_ptr()
+        if not address:
+            aliasing.check_storage(tensor, "tensor")
+        if self.depends_on_modes:
+            checks.check_modes(self.request.strategy, out)
+        if out is None:
+            out = self.allocate()
+            out_address = out.data_ptr()
+        else:
+            out_address = out.data_ptr()
+            if not out_address:
+                aliasing.check_storage(out, "out")
+            if -self.out_bytes < out_address - address < self.input_bytes:
+                aliasing.check_disjoint(tensor, out, "the input")
+            _increment_version((out,))
+
+        if self.launch is None:
+            if self.out_bytes:
+                cpu.reduce(self.request, tensor, out)
+        elif self.aligned is None or self.aligned == _is_aligned(tensor):
+            self.launch.run(address, out_address)
+        else:
+            _launch(self.request, tensor, view_of(out)).run(address, out_address)
+        return out
 
 
 _calls: Memo[Call] = Memo(max_keys=4096)
@@ -33,14 +65,14 @@ _calls: Memo[Call] = Memo(max_keys=4096)
 
 def repeat(tensor: Tensor, out: Tensor | None, options: tuple[Any, ...]) -> Tensor | None:
     """Write the sum if `reduce` has seen such a call. `options` has the fields of `Options`."""
-    operands = (tensor,) if out is None else (tensor, out)
     try:
-        call = _calls.find((options, tensor.numel(), out is None), operands)
+        candidates = _calls.candidates((options, tensor.numel(), out is None), ())
     except TypeError:  # an option that cannot be hashed; `reduce` will say which
         return None
-    if call is None or (call.requires_grad and torch.is_grad_enabled()):
-        return None
-    return _execute(call, tensor, out)
+    for matches, call in candidates:
+        if matches(tensor) if out is None else matches(tensor, out):
+            return None if call.requires_grad and torch.is_grad_enabled() else call.execute(tensor, out)
+    return None
 
 
 def reduce(tensor: Tensor, out: Tensor | None, options: Options) -> Tensor:
@@ -49,26 +81,11 @@ def reduce(tensor: Tensor, out: Tensor | None, options: Options) -> Tensor:
         return total
     request, shape = checks.check_reduce(tensor, out, options)
     tensor = aliasing.with_memory(tensor, "tensor")
-    operands = (tensor,) if out is None else (tensor, out)
     if out is not None:
         aliasing.check_out(out)
-
-    dtype = DTYPES[request.result]
-    target = view_of(torch.empty(shape, device="meta") if out is None else out)
-    out_bytes = layout.footprint(target.shape, target.strides, dtype.itemsize)
-    launch = _launch(request, tensor, target) if tensor.is_cuda and out_bytes else None
-    call = Call(
-        request,
-        launch,
-        _is_aligned(tensor) if launch and launch.spec.is_strided else None,
-        partial(torch.empty_strided, shape, target.strides, dtype=dtype, device=tensor.device),
-        layout.footprint(tensor.shape, tensor.stride(), tensor.element_size()),
-        out_bytes,
-        any(operand.requires_grad for operand in operands),
-        request.strategy == "atomic" or (out is not None and out.is_inference()),
-    )
-    _calls.remember((options, tensor.numel(), out is None), operands, call)
-    return _execute(call, tensor, out)
+    call = Call(request, shape, tensor, out)
+    _calls.remember((options, tensor.numel(), out is None), [tensor] if out is None else [tensor, out], call)
+    return call.execute(tensor, out)
 
 
 def run(request: Request, tensor: Tensor, out: Tensor) -> None:
@@ -77,35 +94,6 @@ def run(request: Request, tensor: Tensor, out: Tensor) -> None:
         _launch(request, tensor, view_of(out)).run(tensor.data_ptr(), out.data_ptr())
     else:
         cpu.reduce(request, tensor, out)
-
-
-def _execute(call: Call, tensor: Tensor, out: Tensor | None) -> Tensor:
-    """Check what no earlier call can vouch for, which is addresses and modes, and run."""
-    request, launch, aligned, allocate, input_bytes, out_bytes, _, needs_care = call
-    address = tensor.data_ptr()
-    if not address:
-        aliasing.check_storage(tensor, "tensor")
-    if needs_care:
-        checks.check_modes(request.strategy, out)
-    if out is None:
-        out = allocate()
-        out_address = out.data_ptr()
-    else:
-        out_address = out.data_ptr()
-        if not out_address:
-            aliasing.check_storage(out, "out")
-        if out_address < address + input_bytes and address < out_address + out_bytes:
-            aliasing.check_disjoint(tensor, out, "the input")
-        _increment_version((out,))
-
-    if launch is None:
-        if out_bytes:
-            cpu.reduce(request, tensor, out)
-    elif aligned is not None and aligned != _is_aligned(tensor):
-        _launch(request, tensor, view_of(out)).run(address, out_address)
-    else:
-        launch.run(address, out_address)
-    return out
 
 
 def _launch(request: Request, tensor: Tensor, target: View) -> launcher.Launch:

@@ -70,8 +70,9 @@ def _recipe(tensors: list[Tensor], out: Tensor | None, options: Options) -> tupl
     """Return the result type and the pieces, once the arguments are checked."""
     checks.check_options(options)
     key, operands = (options, len(tensors), out is None), tensors if out is None else [*tensors, out]
-    if recipe := _recipes.find(key, operands):
-        return recipe
+    for matches, recipe in _recipes.candidates(key, ()):
+        if matches(*operands):
+            return recipe
     kinds = list(map(attrgetter("dtype", "device", "layout", "is_nested"), tensors))
     recipe = (
         checks.check_reduce_all(tensors, map(kinds.index, dict.fromkeys(kinds)), out, options),

@@ -35,14 +35,15 @@ class Launch:
             with torch.cuda.device(index):
                 return self.run(address, out_address)
         stream = torch._C._cuda_getCurrentRawStream(index)
+        function = self.function
         if not self.scratch_words:
             for grid in self.grids:
-                self.function(address, out_address, 0, grid, self.shape, stream)
+                function(address, out_address, 0, grid, self.shape, stream)
             return
         scratch = workspace.scratch_for(index, stream, self.scratch_words)
         with scratch.lock:  # compiled calls release the GIL, and two passes must stay adjacent
             for grid in self.grids:
-                self.function(address, out_address, scratch.address, grid, self.shape, stream)
+                function(address, out_address, scratch.address, grid, self.shape, stream)
 
 
 def view_of(tensor: torch.Tensor) -> View:

@@ -12,7 +12,7 @@ MAX_VARIANTS = 32  # under one key
 
 class Memo(Generic[Value]):
     """Tensors are alike if their class, dtype, device, shape, strides, lazy signs and requires_grad agree,
-    and autocast and inference mode treat them alike.
+    and autocast, inference mode and torch.jit.trace treat them alike.
 
     torch.compile's guards compare all that in one call, for less than reading any two of them costs.
     """
@@ -20,12 +20,8 @@ class Memo(Generic[Value]):
     def __init__(self, max_keys: int) -> None:
         self._max_keys = max_keys
         self._entries: dict[Hashable, list[tuple[Callable[..., bool], Value]]] = {}
-
-    def find(self, key: Hashable, tensors: Sequence[object]) -> Value | None:
-        for matches, value in self._entries.get(key, ()):
-            if matches(*tensors):
-                return value
-        return None
+        # Pairs of a test on tensors and the value for those that pass. Bound here to spare a Python call.
+        self.candidates = self._entries.get
 
     def remember(self, key: Hashable, tensors: Sequence[torch.Tensor], value: Value) -> None:
         guards = torch._C._dynamo.guards.TensorGuards(

@@ -6,9 +6,19 @@ from operator import attrgetter
 import torch
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
+
+
+def may_repeat(tensor: torch.Tensor) -> bool:
+    """Test the part of `is_watched` and `is_plain` that a `memo.Memo` cannot see, which is less than half."""
+    return (
+        not is_dynamo_compiling()
+        and type(tensor) in PLAIN_TYPES
+        and not _len_torch_dispatch_stack()
+        and forward_ad._current_level < 0
+    )
 
 
 def is_watched() -> bool:

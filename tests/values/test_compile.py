@@ -133,8 +133,11 @@ def test_a_traced_dim_and_a_strided_out(device):
 
 def test_a_tracer_sees_a_call_that_has_run_before(device):
     x = torch.ones(4, 6, device=device)
-    assert reduce(x).item() == torch.jit.trace(lambda x: reduce(x), x)(x).item() == 24
+    assert reduce(x).item() == 24
     for _ in range(2):
+        traced = torch.jit.trace(lambda x: reduce(x), x)
+        assert "Reduce" in str(traced.graph)
+        assert traced(2 * x).item() == 48
         graph = make_fx(lambda x: reduce(x))(x)
         assert "cute_vsum.reduce" in graph.code
         assert graph(2 * x).item() == 48
