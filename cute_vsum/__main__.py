@@ -73,7 +73,7 @@ def main() -> int:
         if arguments.fill_cache:
             fill_cache(device)
     except (OSError, RuntimeError) as error:
-        print(f"failed: {error}", file=sys.stderr)
+        print(*filter(None, [error.__cause__, f"failed: {error}"]), sep="\n", file=sys.stderr)
         return 1
     print(f"cache: {disk.folder()} ({len(disk.entries())} kernels)")
     print(f"self-check on the {'GPU' if device.type == 'cuda' else 'CPU'}:", "passed" if passed else "FAILED")

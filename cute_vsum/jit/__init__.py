@@ -51,5 +51,5 @@ def _build(spec: KernelSpec) -> Function:
     except Exception as error:  # the compiler's errors share no public base class
         raise RuntimeError(
             f"cute_vsum could not build its kernel for sm_{spec.arch}; the cause is above. "
-            "If this GPU is newer than the CuTe DSL, upgrade cute_vsum; else run: python -m cute_vsum"
+            "If this GPU is newer than the CuTe DSL, upgrade cute_vsum; else install the DSL again"
         ) from error
