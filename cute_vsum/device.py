@@ -28,6 +28,7 @@ def card_of(index: int) -> Card:
             f"{driver // 1000}.{driver % 1000 // 10}; update the driver"
         )
     return Card(
+        properties.name,
         arch,
         properties.multi_processor_count,
         properties.max_threads_per_multi_processor,

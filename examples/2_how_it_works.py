@@ -39,7 +39,11 @@ print(source[source.index("@cute.kernel") : source.index("@cute.jit")])
 
 # %%
 h100 = Card(
-    arch=90, multiprocessors=132, threads_per_multiprocessor=2048, shared_bytes_per_multiprocessor=233472
+    "H100",
+    arch=90,
+    multiprocessors=132,
+    threads_per_multiprocessor=2048,
+    shared_bytes_per_multiprocessor=233472,
 )
 lengths = [2**power for power in range(10, 27, 2)]
 grids = [

@@ -50,9 +50,8 @@ def _is_hopeless(row: DenseRow) -> bool:
 
 
 def format_table(results: list[dict[str, Any]]) -> str:
-    arch = card_of(torch.cuda.current_device()).arch
-    lines = [f"    {row}," for row in table_rows(results)]
-    return "\n".join([f"# Measured on an {torch.cuda.get_device_name()}.", f"{arch}: (", *lines, "),"])
+    name = torch.cuda.get_device_name()
+    return "\n".join([f'"{name}": (', *(f"    {row}," for row in table_rows(results)), "),"])
 
 
 def table_rows(results: list[dict[str, Any]]) -> list[str]:

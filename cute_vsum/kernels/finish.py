@@ -90,7 +90,7 @@ def _collect(
     while first < end:
         splits = [first + index * place.lanes + place.lane for index in range(batch)]
         partials = [[Int64(0)] * spec.partial_words for _ in splits]
-        # The whole warp leaves together: after a divergent wait the group's sum is 0.5 us slower.
+        # The whole warp leaves together: after a divergent wait, shuffles take a slow path.
         waiting = Boolean(True)
         while waiting:
             partials = [_poll(spec, _slot(spec, scratch, place, split), split < end) for split in splits]

@@ -8,6 +8,7 @@ ANY_SIZE: Final = 2**63
 
 
 class Card(NamedTuple):
+    name: str
     arch: int  # 90 for sm_90
     multiprocessors: int
     threads_per_multiprocessor: int
@@ -23,9 +24,10 @@ class DenseRow(NamedTuple):
     streaming: bool
 
 
+# A table serves the cards that have its key in their name.
 DENSE_TABLES: Final = {
     # Measured on an NVIDIA H100 80GB HBM3.
-    90: (
+    "H100": (
         DenseRow(4 * KIB, 256, 0, True),
         DenseRow(32 * KIB, 1024, 0, True),
         DenseRow(2 * MIB, 256, 4, True),
@@ -35,6 +37,16 @@ DENSE_TABLES: Final = {
         DenseRow(128 * MIB, 768, 64, True),
         DenseRow(384 * MIB, 704, 256, True),
         DenseRow(768 * MIB, 896, 128, True),
+        DenseRow(2048 * MIB, 1024, 128, False),
+        DenseRow(ANY_SIZE, 1024, 512, False),
+    ),
+    # The H100's rows, checked on an NVIDIA H200. Its faster memory needs the SMs full at every size.
+    "H200": (
+        DenseRow(4 * KIB, 256, 0, True),
+        DenseRow(32 * KIB, 1024, 0, True),
+        DenseRow(2 * MIB, 256, 4, True),
+        DenseRow(32 * MIB, 512, 16, True),
+        DenseRow(768 * MIB, 512, 64, True),
         DenseRow(2048 * MIB, 1024, 128, False),
         DenseRow(ANY_SIZE, 1024, 512, False),
     ),
@@ -84,7 +96,11 @@ ROW_PACKETS_PER_BLOCK: Final = 4096  # longer rows get more than a block
 ROW_MAX_SPLITS: Final = 16384
 
 
+def dense_table(card: Card) -> tuple[DenseRow, ...]:
+    return next((rows for model, rows in DENSE_TABLES.items() if model in card.name), DEFAULT_DENSE_TABLE)
+
+
 def dense_row(card: Card, element: str, size: int) -> DenseRow:
     if element.startswith("float8") and size > FLOAT8_MIN_BYTES:
         return FLOAT8_ROW
-    return next(row for row in DENSE_TABLES.get(card.arch, DEFAULT_DENSE_TABLE) if size <= row.max_bytes)
+    return next(row for row in dense_table(card) if size <= row.max_bytes)

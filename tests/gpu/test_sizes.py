@@ -15,7 +15,7 @@ pytestmark = pytest.mark.gpu
 def boundaries(precision):
     """Return the float32 lengths at which a tile, a grid, a relay or a row of the tuning table fills."""
     card = card_of(0)
-    rows = tuning.DENSE_TABLES.get(card.arch, tuning.DEFAULT_DENSE_TABLE)
+    rows = tuning.dense_table(card)
     lengths = {row.max_bytes // 4 for row in rows} | {tuning.EXACT_SMALL_BYTES // 4}
     shapes = [(row.threads, tuning.DENSE_TILE.loads, row.blocks_per_multiprocessor) for row in rows]
     if precision == "exact":

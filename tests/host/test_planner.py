@@ -17,7 +17,7 @@ from tests.cards import CARDS
 from tests.oracle import PRECISIONS, STRATEGIES
 
 quick = settings(max_examples=300, derandomize=True, database=None, deadline=None)
-cards = st.sampled_from(list(CARDS.values()))
+cards = st.sampled_from([*CARDS.values(), CARDS[90]._replace(name="H200")])
 elements = st.sampled_from(list(TYPES))
 precisions = st.sampled_from(PRECISIONS)
 
