@@ -40,13 +40,14 @@ DENSE_TABLES: Final = {
         DenseRow(2048 * MIB, 1024, 128, False),
         DenseRow(ANY_SIZE, 1024, 512, False),
     ),
-    # The H100's rows, checked on an NVIDIA H200. Its faster memory needs the SMs full at every size.
+    # Measured on an NVIDIA H200 from 96 to 512 MiB, where its faster memory needs the SMs full.
+    # The other rows are the H100's.
     "H200": (
         DenseRow(4 * KIB, 256, 0, True),
         DenseRow(32 * KIB, 1024, 0, True),
         DenseRow(2 * MIB, 256, 4, True),
         DenseRow(32 * MIB, 512, 16, True),
-        DenseRow(768 * MIB, 512, 64, True),
+        DenseRow(768 * MIB, 512, 128, True),
         DenseRow(2048 * MIB, 1024, 128, False),
         DenseRow(ANY_SIZE, 1024, 512, False),
     ),
