@@ -12,7 +12,7 @@ PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 
 
 def may_repeat(tensor: torch.Tensor) -> bool:
-    """Test the part of `is_watched` and `is_plain` that a `memo.Memo` cannot see, which is less than half."""
+    """Test the part of `is_watched` and `is_plain` that a `memo.Memo` cannot see."""
     return (
         not is_dynamo_compiling()
         and type(tensor) in PLAIN_TYPES
@@ -42,7 +42,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 def are_plain(tensors: Sequence[torch.Tensor]) -> bool:
-    """`is_plain` for tensors that must share a device, at a third of the cost."""
+    """`is_plain` for tensors that must share a device, without a Python call for each."""
     return (
         PLAIN_TYPES.issuperset(map(type, tensors))
         and not (torch.is_grad_enabled() and any(map(attrgetter("requires_grad"), tensors)))

@@ -80,7 +80,7 @@ def run_suite(suite: str, setting: Setting, repeats: int) -> Iterator[dict[str, 
             if timed:
                 yield from race.run(repeats)
             else:
-                tqdm.write(f"{suite}, {race.name}: right on the CPU: {', '.join(race.calls)}")
+                print(f"{suite}, {race.name}: right on the CPU: {', '.join(race.calls)}")
 
 
 def main() -> None:
@@ -103,9 +103,8 @@ def main() -> None:
         print(f"skipped {name}: {reason}")
     setting = Setting(device, peers, arguments.sizes)
     for suite in arguments.suite:
-        if rows := list(
-            tqdm(run_suite(suite, setting, arguments.repeats), suite, unit=" results", leave=False)
-        ):
+        pending = run_suite(suite, setting, arguments.repeats)
+        if rows := list(tqdm(pending, suite, unit=" results", leave=False, disable=device.type == "cpu")):
             results["suites"][suite] = rows
             print(
                 tune.format_table(rows) if suite == "tune" else report.format_suite(suite, rows), flush=True
