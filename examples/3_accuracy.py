@@ -26,11 +26,11 @@ sums = {
 # %% [markdown]
 # ## Three small cases
 #
-# The first loses its 1 in float32, and the second in float64 too. The third lies just above a tie,
+# The first loses its ones in float32, and the second in float64 too. The third lies just above a tie,
 # by less than float64 can hold, so only the exact sum rounds it up.
 
 # %%
-for values in ([2.0**30, 1, -(2.0**30), 0], [2.0**60, 1, -(2.0**60), 0], [1, 2.0**-24, 2.0**-80]):
+for values in ([2.0**30, 1, 1, -(2.0**30)], [2.0**60, 1, 1, -(2.0**60)], [1, 2.0**-24, 2.0**-80]):
     x = torch.tensor(values, device=device)
     print(values, {name: total(x).item() for name, total in sums.items()})
 
