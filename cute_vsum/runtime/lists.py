@@ -17,7 +17,13 @@ from cute_vsum.runtime.memo import Memo
 from cute_vsum.runtime.options import Options
 from cute_vsum.runtime.pieces import Piece, cut
 from cute_vsum.runtime.recipe import allocator_of, check_count
-from cute_vsum.support.torch_private import PLAIN_TYPES, bump_versions, has_storage, is_traced
+from cute_vsum.support.torch_private import (
+    PLAIN_TYPES,
+    bump_versions,
+    has_storage,
+    is_traced,
+    without_transforms,
+)
 
 _is_nested = attrgetter("is_nested")
 
@@ -58,10 +64,12 @@ class ListCall:
                 return out.copy_(run(options._replace(dtype=dtype), tensors)[0].view(out.shape)), None
             bump_versions((out,))
 
-        if options.form == "each" or options.sink == "state" or len(located) == 1:
+        if options.sink == "state" and len(located) > 1:
+            self._add_all_or_none(tensors, located, out)
+        elif options.form == "each" or len(located) == 1:
             for piece, addresses in located:
                 piece.write(self._single, tensors, addresses, out, each=options.form == "each")
-        else:
+        elif options.sink != "state":
             self._write_total(tensors, located, out)
         return out, None
 
@@ -70,6 +78,19 @@ class ListCall:
         if self.options.sink != "state" and dtypes.is_integer(self._result):
             return False
         return self.options.precision == "exact" or dtypes.is_integer(NAMES[piece.dtype])
+
+    def _add_all_or_none(
+        self, tensors: Sequence[Tensor], located: list[tuple[Piece, list[int]]], state: Tensor
+    ) -> None:
+        """A later piece's kernel may fail to build, or its build may be interrupted."""
+        with without_transforms():
+            before = state.clone()
+            try:
+                for piece, addresses in located:
+                    piece.write(self._single, tensors, addresses, state)
+            except BaseException:
+                state.copy_(before)
+                raise
 
     def _write_total(
         self, tensors: Sequence[Tensor], located: list[tuple[Piece, list[int]]], out: Tensor

@@ -12,6 +12,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from cute_vsum import ExactSum
+from cute_vsum.runtime.pieces import Piece
 from tests import hostile
 from tests.oracle import FLOAT8S, FLOATS, assert_is, assert_sum, numbers, random_bits, rounded
 from tests.processes import ROOT
@@ -167,3 +168,18 @@ def test_bad_arguments_change_nothing(device):
         with pytest.raises(error, match=message):
             call()
     assert total.result().item() == 5
+
+
+@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
+def test_a_failure_between_two_types_adds_neither(device, monkeypatch, error):
+    total, write = ExactSum(device).add(torch.ones(3, device=device)), Piece.write
+
+    def fail_on_float64(piece, *arguments):
+        if piece.dtype == torch.float64:
+            raise error
+        write(piece, *arguments)
+
+    monkeypatch.setattr(Piece, "write", fail_on_float64)
+    with pytest.raises(error):
+        total.add(torch.ones(5, device=device), torch.ones(7, dtype=torch.float64, device=device))
+    assert total.result().item() == 3
