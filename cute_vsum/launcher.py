@@ -10,6 +10,8 @@ import torch
 from cute_vsum import jit
 from cute_vsum.device.card import card_of
 from cute_vsum.device.scratch import Scratch, scratch_for
+from cute_vsum.plan.grids import ceil_div
+from cute_vsum.plan.groups import GroupedSum, GroupPlanner, Labels, ScatterClass, SegmentClass, node_words
 from cute_vsum.plan.layout import Axis
 from cute_vsum.plan.planner import Class, Planner, Sizes
 from cute_vsum.plan.problem import Problem
@@ -90,6 +92,50 @@ class Launcher:
 
     def _add(self, kind: Class) -> Launch:
         return self._launches.setdefault(kind, Launch(self.planner.plan(kind), self._index, self._leading))
+
+
+class GroupsLauncher:
+    """As `Launcher`, for sums by groups. `targets` is the address of the output, then of any divisors."""
+
+    def __init__(self, problem: Problem, accumulator: str, empty: float, index: int) -> None:
+        self.planner = GroupPlanner(Planner(problem, accumulator, "auto", card_of(index)), card_of(index))
+        self.scatters = self.planner.scatters
+        self._leading = (empty,) if problem.sink == "mean" else ()
+        self._index = index
+        self._launches: dict[SegmentClass | ScatterClass, Launch] = {}
+
+    def sum_segments(
+        self, job: GroupedSum, targets: tuple[int, ...], offsets: Labels, order: int | None
+    ) -> None:
+        """`order` is the address of a sorted index's int64 rows."""
+        kind, axes = self.planner.classify_segments(job, offsets.type, order is not None)
+        launch = self._launch_for(kind)
+        nodes = allocator_for(self._index)((node_words(launch.plan, job),), (1,), torch.int64)
+        sizes = offsets.address, offsets.stride, order or 0, nodes.data_ptr(), job.groups
+        launch.run((*targets, *job.addresses, *sizes, *axes))
+
+    def scatter(self, job: GroupedSum, targets: tuple[int, ...], index: Labels) -> None:
+        kind, axes = self.planner.classify_scatter(job, index.type)
+        launch, outputs = self._launch_for(kind), job.groups * job.width
+        passes = max(ceil_div(outputs, self.planner.outputs_per_table(job)), 1)
+        each = ceil_div(outputs, passes)
+        table = allocator_for(self._index)((each * self.planner.table_words,), (1,), torch.int64)
+        for first in range(0, outputs or 1, each or 1):  # even no outputs have their index checked
+            table.zero_()
+            sizes = (
+                index.address,
+                index.stride,
+                table.data_ptr(),
+                job.groups,
+                first,
+                min(each, outputs - first),
+            )
+            launch.run((*targets, *job.addresses, *sizes, *axes))
+
+    def _launch_for(self, kind: SegmentClass | ScatterClass) -> Launch:
+        if kind not in self._launches:
+            self._launches[kind] = Launch(self.planner.plan(kind), self._index, self._leading)
+        return self._launches[kind]
 
 
 def round_state(state: torch.Tensor, result: str, out: torch.Tensor) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from cute_vsum.api.arguments import Dims, as_list
+from cute_vsum.api.groups import Groups, grouping_of
 from cute_vsum.interop import route
 from cute_vsum.plan.terms import NORMS
 from cute_vsum.runtime import checks
@@ -23,6 +24,7 @@ def norm(
     keepdim: bool = False,
     dtype: torch.dtype | None = None,
     precision: Precision = "high",
+    by: Groups | None = None,
     each: bool = False,
 ) -> Tensor:
     """Return the vector norm of a tensor, or of an iterable of tensors taken as one vector.
@@ -32,7 +34,7 @@ def norm(
 
     Args:
         ord: 1 or 2. Complex input is allowed for 2.
-        dim, keepdim: For one tensor, as in `reduce`.
+        dim, keepdim, by: For one tensor, as in `reduce`.
         dtype: By default the input's real float type, or for integers torch's default one.
         precision: As in `reduce`, but squares are never accumulated in float32.
         each: Return a vector of each tensor's norm.
@@ -47,12 +49,14 @@ def norm(
     if isinstance(tensor, Tensor) and not each:
         term = transform, False, False, False
         given = dims_of(dim), keepdim, dtype, precision, "auto", *term, sink, None, default_float
+        if by is not None:
+            return route.run_groups(given, grouping_of(by), (tensor,), out)
         if tensor.dtype in COMPLEX:
             return _complex_norm(options_of(given), tensor, out)
         return route.run(given, (tensor,), out)
 
-    if dim is not None or keepdim is not False:
-        raise ValueError("dim and keepdim are for one tensor, without each; call norm on every tensor")
+    if dim is not None or keepdim is not False or by is not None:
+        raise ValueError("by, dim and keepdim are for one tensor, without each; call norm on every tensor")
     options = list_options(dtype, precision, transform, sink, each, default_float)
     return route.run_list(options, as_list(tensor), out, _all_as_real)
 

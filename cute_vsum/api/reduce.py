@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from cute_vsum.api.arguments import Dims, Transform, operands_of
+from cute_vsum.api.groups import Groups, grouping_of
 from cute_vsum.interop import route
 from cute_vsum.runtime.options import Precision, Strategy, dims_of
 
@@ -21,6 +22,7 @@ def reduce(
     where: Tensor | None = None,
     weights: Tensor | None = None,
     ignore_nan: bool = False,
+    by: Groups | None = None,
 ) -> Tensor:
     """Sum `tensor`, on its device and the current stream, without waiting for the GPU.
 
@@ -40,9 +42,16 @@ def reduce(
         weights: A real tensor that broadcasts to the input. It multiplies the transformed values, after
             widening.
         ignore_nan: Leave out the positions whose term is NaN, as `torch.nansum` does.
+        by: Sum each group of rows along `dim`, which is 0 by default. That dimension stays, with the
+            number of groups as its extent.
     """
     given = dims_of(dim), keepdim, dtype, precision, strategy, transform, ignore_nan
-    if weights is None and where is None:
+    if weights is None and where is None and by is None:
         return route.run(given, (tensor,), out)
-    operands = operands_of(tensor, weights, where)
-    return route.run((*given, weights is not None, where is not None), operands, out)
+    operands, with_operands = (
+        operands_of(tensor, weights, where),
+        (*given, weights is not None, where is not None),
+    )
+    if by is not None:
+        return route.run_groups(with_operands, grouping_of(by), operands, out)
+    return route.run(with_operands, operands, out)

@@ -4,5 +4,7 @@ numpy stays on the calling thread, whose handling of subnormals we can set, and 
 """
 
 from cute_vsum.cpu.boxes import HostLauncher, round_state
+from cute_vsum.cpu.groups import HostGroupsLauncher
+from cute_vsum.cpu.sums import Summation
 
-__all__ = ["HostLauncher", "round_state"]
+__all__ = ["HostGroupsLauncher", "HostLauncher", "Summation", "round_state"]

@@ -1,1 +1,1 @@
-"""The card, and the scratch that its streams keep."""
+"""The card, its streams, and the scratch that they keep."""

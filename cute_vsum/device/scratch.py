@@ -7,20 +7,19 @@ come, a call borrows a buffer that no unfinished work uses.
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
+from cute_vsum.device import streams
 from cute_vsum.plan.spec import SCRATCH_WORDS
 from cute_vsum.support import torch_private
 from cute_vsum.support.threads import in_new_thread
 
 MAX_OWNERS = 128
-DEFAULT_STREAM = 0  # never destroyed, and never captured
-PER_THREAD_STREAM = 2  # one handle that means a different stream in each thread
 
 
 class Scratch(NamedTuple):
@@ -43,10 +42,10 @@ _lock = threading.Lock()
 def scratch_for(index: int, stream: int, words: int) -> Scratch:
     """Return at least `words` of scratch for the current device and stream."""
     stream_id: int | None = -1
-    if stream != DEFAULT_STREAM:
+    if stream != streams.DEFAULT_STREAM:
         if torch_private.is_capturing():
             return _with_lock(_zeros(index, words))
-        stream_id = _id_of(stream)
+        stream_id = streams.id_of(stream)
     return _owned.get((index, stream_id)) or _adopt(index, stream_id) or _borrow(index, stream_id, words)
 
 
@@ -54,22 +53,6 @@ def buffers() -> list[torch.Tensor]:
     """Return every buffer that is kept between calls."""
     loans = [loan for loans in _returned.values() for loan in loans]
     return [scratch.buffer for scratch in _owned.values()] + [loan.buffer for loan in loans]
-
-
-def _id_of(stream: int) -> int | None:
-    """A new stream can get the handle of a destroyed one whose work still runs, but never its ID."""
-    if stream == PER_THREAD_STREAM:
-        return None
-    error, stream_id = _get_stream_id()(stream)
-    return None if error else int(stream_id)
-
-
-@cache
-def _get_stream_id() -> Callable[[int], tuple[int, int]]:
-    from cuda.bindings.driver import cuStreamGetId  # not at the top: CPU users need not load it
-
-    function: Callable[[int], tuple[int, int]] = cuStreamGetId
-    return function
 
 
 def _adopt(index: int, stream_id: int | None) -> Scratch | None:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from cute_vsum.interop import derivatives, operators
-from cute_vsum.interop.derivatives import Saved
+from cute_vsum.interop.saved import Saved, with_summed_dims
 from cute_vsum.runtime import FORMS, Prepared
 from cute_vsum.runtime.call import Results
-from cute_vsum.runtime.options import Options
+from cute_vsum.runtime.options import Grouping, Options
 from cute_vsum.support import torch_private
 
 _shape_and_type = attrgetter("shape", "dtype")
@@ -26,10 +26,12 @@ class Sum(torch.autograd.Function):
         has_divisors = options.has_divisors
         result, divisors = run(operands, None, has_divisors)
         ctx.facts = options, result.dtype, list(map(_shape_and_type, operands))
-        if has_divisors or options.transform or options.ignore_nan or options.weighted or options.masked:
+        labels = None if options.by is None else options.by.labels
+        is_selective = options.ignore_nan or options.masked or labels is not None
+        if has_divisors or options.transform or options.weighted or is_selective:
             needed = derivatives.needed_operands(options, operands, ctx.needs_input_grad[2:])
-            ctx.save_for_backward(divisors, *needed)
-            ctx.save_for_forward(divisors, *operands)
+            ctx.save_for_backward(divisors, labels, *needed)
+            ctx.save_for_forward(divisors, labels, *operands)
             ctx.set_materialize_grads(False)
             if options.sink == "mean" and has_divisors and not options.weighted:
                 ctx.mark_non_differentiable(divisors)
@@ -43,7 +45,7 @@ class Sum(torch.autograd.Function):
         if gradient is not None and gradient.is_sparse:  # as from an embedding; it would not broadcast
             gradient = (gradient * 1).to_dense()  # `to_dense` misreads values whose strides are zero
         if options.is_bare and dtype is inputs[0][1] and gradient is not None:  # the commonest, at least cost
-            return None, None, derivatives.spread(options, gradient, len(inputs[0][0])).expand(inputs[0][0])
+            return None, None, with_summed_dims(options, gradient, len(inputs[0][0])).expand(inputs[0][0])
         saved = _saved(ctx, ctx.saved_tensors)
         return None, None, *derivatives.gradients(saved, gradient, divisor_gradient, ctx.needs_input_grad[2:])
 
@@ -95,5 +97,7 @@ def _redispatch(
 
 def _saved(ctx: Any, tensors: Sequence[Any]) -> Saved:
     options, dtype, inputs = ctx.facts
-    divisors, *operands = tensors or [None] * (1 + len(inputs))
+    divisors, labels, *operands = tensors or [None] * (2 + len(inputs))
+    if labels is not None:
+        options = options.grouped(Grouping(labels, options.by.size))
     return Saved(options, dtype, inputs, operands, divisors)

@@ -9,7 +9,7 @@ from torch import Tensor
 from cute_vsum.interop import operators
 from cute_vsum.interop.operators import Operator
 from cute_vsum.runtime.call import Results
-from cute_vsum.runtime.options import Options
+from cute_vsum.runtime.options import Grouping, Options
 
 BatchDims = Sequence[int | None]
 
@@ -19,11 +19,13 @@ def run_batched(
 ) -> tuple[Any, Any]:
     """Return the operator's results, and where the batch is in each."""
     options, operands = operator.parse(*arguments)
-    if options.form == "one":
-        dims = [dim for dim, given in zip(batch_dims, arguments, strict=True) if isinstance(given, Tensor)]
-        results = _one_input(options, operands, dims, info.batch_size)
-    else:
+    dims = [dim for dim, given in zip(batch_dims, arguments, strict=True) if isinstance(given, Tensor)]
+    if options.is_list:
         results = _list(options, operands, batch_dims[0], info.batch_size)
+    elif options.by is not None and dims[len(operands)] is not None:
+        results = _own_groups(options, operands, dims[: len(operands) + 1], info.batch_size)
+    else:
+        results = _one_input(options, operands, dims[: len(operands)], info.batch_size)
     returned = operator.returned(results)
     return returned, 0 if isinstance(returned, Tensor) else (0, None if results[1] is None else 0)
 
@@ -48,7 +50,30 @@ def _batch_first(tensor: Tensor, batch_dim: int | None, rank: int) -> Tensor:
 def _list(options: Options, tensors: Sequence[Tensor], batch_dims: BatchDims, size: int) -> Results:
     """One call for each sample. An empty batch makes one too, for the results' shapes and types."""
     batches = [_batch_first(tensor, dim, 0) for tensor, dim in zip(tensors, batch_dims, strict=True)]
-    samples = [[batch[index % len(batch)] for batch in batches] for index in range(size)]
-    samples = samples or [[batch[:0] for batch in batches]]
-    results, divisors = zip(*(operators.call(options, sample) for sample in samples), strict=True)
+    samples = _samples(batches, size) or [[batch[:0] for batch in batches]]
+    return _stacked(options, [operators.call(options, sample) for sample in samples], size)
+
+
+def _own_groups(options: Options, operands: Sequence[Tensor], batch_dims: BatchDims, size: int) -> Results:
+    """The labels differ from sample to sample, so each takes a call."""
+    by = options.by
+    batches = [
+        _batch_first(tensor, dim, 0) for tensor, dim in zip([*operands, by.labels], batch_dims, strict=True)
+    ]
+    if not size:
+        no_rows = batches[-1].new_full(batches[-1].shape[1:], 0 if by.size is None else -1)
+        return _one_input(options.grouped(Grouping(no_rows, by.size)), operands, batch_dims[:-1], size)
+    results = [
+        operators.call(options.grouped(Grouping(labels, by.size)), sample)
+        for *sample, labels in _samples(batches, size)
+    ]
+    return _stacked(options, results, size)
+
+
+def _samples(batches: Sequence[Tensor], size: int) -> list[list[Tensor]]:
+    return [[batch[index % len(batch)] for batch in batches] for index in range(size)]
+
+
+def _stacked(options: Options, samples: list[Any], size: int) -> Results:
+    results, divisors = zip(*samples, strict=True)
     return torch.stack(results)[:size], torch.stack(divisors)[:size] if options.has_divisors else None

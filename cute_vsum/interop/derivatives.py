@@ -6,33 +6,26 @@ that is not.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from cute_vsum.interop import operators, products
+from cute_vsum.interop import operators, products, slabs
 from cute_vsum.interop.products import widened, widest
+from cute_vsum.interop.saved import Saved
 from cute_vsum.plan.terms import TRANSFORMS
 from cute_vsum.runtime.call import Results
 from cute_vsum.runtime.options import Options
 
 
-class Saved(NamedTuple):
-    options: Options
-    dtype: torch.dtype  # the result's
-    inputs: list[tuple[torch.Size, torch.dtype]]
-    operands: list[Any]  # None for those that no formula reads
-    divisors: Any
+class WeightedMean(NamedTuple):
+    """What its weights' derivative reads, each ready to spread."""
 
-    @property
-    def weights(self) -> Tensor | None:
-        return self.operands[1] if self.options.weighted else None
-
-    @property
-    def rank(self) -> int:
-        return len(self.inputs[0][0])
+    means: Tensor
+    is_filled: Tensor  # an empty output's values may be anything
 
 
 def needed_operands(
@@ -42,14 +35,6 @@ def needed_operands(
     if options.transform or options.ignore_nan or (options.weighted and wanted[1]):
         return operands
     return None, *operands[1:]
-
-
-def spread(options: Options, tensor: Tensor, rank: int) -> Tensor:
-    """Return a view of a tensor like the result that broadcasts to an input of this rank."""
-    if options.dim and rank and not options.keepdim:
-        for dim in sorted([dim % rank for dim in options.dim]):
-            tensor = tensor.unsqueeze(dim)
-    return tensor
 
 
 def gradients(
@@ -64,18 +49,22 @@ def gradients(
     if options.sink == "root" and divisor_gradient is not None:
         gradient = gradient + divisor_gradient
     factor = _through_sink(saved, gradient)
-    if options.form != "one":
+    if options.is_list:
         factors = factor.unbind() if options.form == "each" else [factor] * len(wanted)
         return [
-            _input_gradient(saved, index, factors[index], None) if wanted[index] else None
+            _operand_gradient(_listed(saved, index), 0, _input_gradient, factors[index])
+            if wanted[index]
+            else None
             for index in range(len(wanted))
         ]
 
-    factor, counted = _spread(saved, factor), _counted(saved)
+    factor = saved.ready_to_spread(factor)
     if wanted[0]:
-        found[0] = _input_gradient(saved, 0, factor, counted)
+        found[0] = _operand_gradient(saved, 0, _input_gradient, factor)
     if options.weighted and wanted[1]:
-        found[1] = _weight_gradient(saved, factor, counted, divisor_gradient)
+        divisor_factor = None if divisor_gradient is None else saved.ready_to_spread(divisor_gradient)
+        formula = partial(_weight_gradient, _weighted_mean(saved), divisor_factor)
+        found[1] = _operand_gradient(saved, 1, formula, factor)
     return found
 
 
@@ -83,13 +72,15 @@ def result_tangents(saved: Saved, tangents: Sequence[Tensor | None]) -> Results:
     options = saved.options
     wide = saved.dtype if options.sink == "total" else torch.promote_types(saved.dtype, torch.float64)
     plain = Options(options.dim, options.keepdim, wide, options.precision, options.strategy)
+    plain = plain if options.by is None else plain.grouped(options.by)
     zero = next(tangent for tangent in tangents if tangent is not None).new_zeros((), dtype=saved.dtype).real
-    counted = _counted(saved)
+    saved = saved.part(None)
+    counted = saved.counted()
     terms = [
         zero if tangent is None else _term_tangent(saved, index, tangent, counted)
-        for index, tangent in enumerate(tangents[:1] if options.form == "one" else tangents)
+        for index, tangent in enumerate(tangents if options.is_list else tangents[:1])
     ]
-    if options.form != "one":  # not by the list operators, which torch.autograd.functional cannot batch
+    if options.is_list:  # not by the list operators, which torch.autograd.functional cannot batch
         groups = [[term] for term in terms] if options.form == "each" else [terms]
         totals = torch.stack([operators.call(plain, [_joined(group)])[0] for group in groups])
         return _sink_tangents(saved, totals if options.form == "each" else totals[0], None)
@@ -97,15 +88,21 @@ def result_tangents(saved: Saved, tangents: Sequence[Tensor | None]) -> Results:
     def total(term: Tensor, dtype: torch.dtype) -> Tensor:
         masks = [] if counted is None else [counted]
         masked = plain._replace(dtype=dtype, masked=bool(masks))
-        return operators.call(masked, [term.expand(saved.inputs[0][0]), *masks])[0]
+        return operators.call(masked, [term.expand(saved.shape), *masks])[0]
 
     (term,), weight_tangent = terms, tangents[1] if options.weighted else None
     if weight_tangent is not None:
-        term = widest(term) + widest(weight_tangent) * widest(_weight_slope(saved, counted))
+        term = widest(term) + widest(weight_tangent) * widest(
+            _weight_slope(saved, counted, _weighted_mean(saved))
+        )
     divisor_tangent = None
     if options.weighted and options.sink == "mean":
         divisor_tangent = total(zero if weight_tangent is None else weight_tangent, torch.float64)
     return _sink_tangents(saved, total(term, wide), divisor_tangent)
+
+
+def _listed(saved: Saved, index: int) -> Saved:
+    return Saved(saved.options, saved.dtype, [saved.inputs[index]], [saved.operands[index]], None)
 
 
 def _joined(terms: list[Tensor]) -> Tensor:
@@ -134,33 +131,45 @@ def _sink_tangents(saved: Saved, total: Tensor, divisor_tangent: Tensor | None) 
     return tangent.to(saved.dtype), tangent.real.clone() if saved.options.sink == "root" else divisor_tangent
 
 
-def _spread(saved: Saved, tensor: Tensor) -> Tensor:
-    return spread(saved.options, tensor, saved.rank)
+def _operand_gradient(saved: Saved, index: int, formula: slabs.Formula, factor: Tensor) -> Tensor:
+    """A graph keeps what it is made of, and a compiler fuses it. Only a final gradient gains by slabs."""
+    if (
+        products.is_final(factor)
+        and saved.shape.numel() > slabs.SLAB_ELEMENTS
+        and all(operand is None or products.is_final(operand) for operand in saved.operands)
+        and not _is_one_pass(saved, index, factor)
+    ):
+        return slabs.gradient_in_slabs(saved, index, formula, factor)
+    return formula(factor, saved.part(None))
 
 
-def _counted(saved: Saved) -> Tensor | None:
-    """Return the positions that count, or None if all do."""
-    mask: Tensor | None = saved.operands[-1] if saved.options.masked else None
-    if not saved.options.ignore_nan:
-        return mask
-    values, weights = saved.operands[0].detach(), saved.weights
-    for probe in (values.real, values.imag) if values.is_complex() else (values,):
-        if weights is not None:
-            probe = widened(probe, weights.dtype) * widened(weights.detach(), probe.dtype)
-        mask = probe == probe if mask is None else (probe == probe) & mask
-    return mask
+def _is_one_pass(saved: Saved, index: int, factor: Tensor) -> bool:
+    """Tell whether a final gradient's formula makes no temporary of the input's size."""
+    options, dtypes = saved.options, [dtype for _, dtype in saved.inputs]
+    if options.ignore_nan or any(dtype.is_complex or dtype in products.UNPROMOTED for dtype in dtypes):
+        return False
+    if options.by is not None:
+        is_plain = not (options.transform or options.weighted or options.masked) and factor.dtype is dtypes[0]
+        return is_plain and saved.shape[saved.grouped_dim] <= slabs.SLAB_ELEMENTS
+    if not (options.transform or options.weighted):
+        return True
+    # On a CPU, torch converts whole operands before it multiplies.
+    if options.weighted:
+        return factor.is_cuda and not options.transform and (index == 0 or options.sink == "total")
+    return factor.is_cuda and options.transform == "square" and products.ADDCMUL_SCALES_LAST
 
 
-def _input_gradient(saved: Saved, index: int, factor: Tensor, counted: Tensor | None) -> Tensor:
-    shape, dtype = saved.inputs[index]
+def _input_gradient(factor: Tensor, saved: Saved) -> Tensor:
+    shape, dtype = saved.inputs[0]
+    factor = saved.spread(factor)
     if factor.is_complex() and not dtype.is_complex:
         factor = factor.real
     _, power, _, slope = TRANSFORMS[saved.options.transform]
     others = [] if saved.weights is None else [saved.weights]
     if slope is not None:
-        factor = (widest(factor) if others and power > 1 else widened(factor, dtype)) * power
-        others.append(slope(products.computable(saved.operands[index])))
-    return products.masked_product(factor, others, counted, shape, dtype)
+        factor = widest(factor) if others and power > 1 else factor
+        others.append(slope(products.computable(saved.operands[0])))
+    return products.masked_product(factor, others, saved.counted(), shape, dtype, power)
 
 
 def _term_tangent(saved: Saved, index: int, tangent: Tensor, counted: Tensor | None) -> Tensor:
@@ -173,35 +182,40 @@ def _term_tangent(saved: Saved, index: int, tangent: Tensor, counted: Tensor | N
     return tangent
 
 
-def _weight_slope(saved: Saved, counted: Tensor | None) -> Tensor:
+def _weighted_mean(saved: Saved) -> WeightedMean | None:
+    if saved.options.sink != "mean":
+        return None
+    dtype = torch.complex128 if saved.inputs[0][1].is_complex else torch.float64
+    means, _ = operators.call(saved.options._replace(dtype=dtype, empty=0.0), saved.operands)
+    return WeightedMean(saved.ready_to_spread(means), saved.ready_to_spread(saved.divisors != 0))
+
+
+def _weight_slope(saved: Saved, counted: Tensor | None, mean: WeightedMean | None) -> Tensor:
     """Return the change in the total, less any mean times the divisor's, for a unit change in each weight."""
     options, values = saved.options, saved.operands[0]
-    if options.transform is None and options.sink == "total":
+    if options.transform is None and mean is None:
         return values if products.is_final(values) else products.safe(values, counted)
     base, power, *_ = TRANSFORMS[options.transform]
     values = products.safe(values, counted)
-    slope: Tensor = base(widest(values) if power > 1 else widened(values, saved.dtype)) ** power
-    if options.sink != "mean":
-        return slope
-    wide = options._replace(keepdim=True, dtype=torch.promote_types(slope.dtype, torch.float64), empty=0.0)
-    return slope - operators.call(wide, saved.operands)[0]
+    slope: Tensor = base(widest(values) if power > 1 or mean else widened(values, saved.dtype)) ** power
+    return slope if mean is None else slope - saved.spread(mean.means)
 
 
 def _weight_gradient(
-    saved: Saved, factor: Tensor, counted: Tensor | None, divisor_gradient: Tensor | None
+    mean: WeightedMean | None, divisor_factor: Tensor | None, factor: Tensor, saved: Saved
 ) -> Tensor:
-    (shape, _), (own_shape, dtype) = saved.inputs[:2]
-    divisor_part = None if divisor_gradient is None else products.summed_product(
-        _spread(saved, divisor_gradient).expand(shape), None, counted, own_shape, dtype
+    (shape, dtype), counted, factor = saved.inputs[1], saved.counted(), saved.spread(factor)
+    divisor_part = None if divisor_factor is None else products.summed_product(
+        saved.spread(divisor_factor).expand(saved.shape), None, counted, shape, dtype
     )  # fmt: skip
-    if saved.options.sink == "mean":  # an empty output's values may be anything
-        filled = _spread(saved, saved.divisors) != 0
-        counted = filled if counted is None else counted & filled
-    slope = _weight_slope(saved, counted)
+    if mean is not None:
+        is_filled = saved.spread(mean.is_filled)
+        counted = is_filled if counted is None else counted & is_filled
+    slope = _weight_slope(saved, counted, mean)
     if slope.is_complex():
         gradient = products.summed_product(
-            (factor.conj() * widened(slope, factor.dtype)).real, None, counted, own_shape, dtype
+            (factor.conj() * widened(slope, factor.dtype)).real, None, counted, shape, dtype
         )
     else:
-        gradient = products.summed_product(slope, factor.real, counted, own_shape, dtype)
+        gradient = products.summed_product(slope, factor.real, counted, shape, dtype)
     return gradient if divisor_part is None else gradient + divisor_part

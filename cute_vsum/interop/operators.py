@@ -1,6 +1,6 @@
 """The operators' schemas, and how options and operands turn into their arguments and back.
 
-Exported programs store the operators' names and schemas, so neither may change. The two with a second
+Exported programs store the operators' names and schemas, so neither may change. Those with a second
 result give the divisors there, or an empty tensor.
 """
 
@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from cute_vsum.plan.groups import MOST_SORTED_GROUPS, SORTED_ROW_BYTES
 from cute_vsum.runtime.call import Results
-from cute_vsum.runtime.options import Options, dims_of, list_options, options_of
+from cute_vsum.runtime.options import Grouping, Options, Sorted, dims_of, list_options, options_of
+from cute_vsum.support.torch_private import may_hold
 
 Request = tuple[Options, Sequence[Tensor]]
 
@@ -46,6 +48,17 @@ def _parse_reduce_terms(
     return options_of((dims_of(dim), *first, weights is not None, where is not None, sink, empty)), operands
 
 
+def _parse_reduce_groups(
+    tensor: Tensor, weights: Tensor | None, where: Tensor | None, *arguments: Any
+) -> Request:
+    labels, size, order, offsets, dim, dtype, precision, *others = arguments
+    options, operands = _parse_reduce_terms(
+        tensor, weights, where, dim, False, dtype, precision, "auto", *others
+    )
+    by = Grouping(labels, size, None, None if order is None else Sorted(order, offsets))
+    return options.grouped(by), operands
+
+
 def _parse_reduce_list(
     tensors: list[Tensor], dtype: torch.dtype, precision: str, transform: str | None, sink: str, each: bool
 ) -> Request:
@@ -73,22 +86,36 @@ OPERATORS = {
         "-> (Tensor, Tensor)",
         _parse_reduce_terms,
     ),
+    "reduce_groups": Operator(
+        "(Tensor tensor, Tensor? weights, Tensor? where, Tensor labels, SymInt? size, Tensor? order, "
+        "Tensor? offsets, int dim, ScalarType dtype, str precision, str? transform, bool ignore_nan, "
+        "str sink, float? empty) -> (Tensor, Tensor)",
+        _parse_reduce_groups,
+    ),
     "reduce_list": Operator(
         "(Tensor[] tensors, ScalarType dtype, str precision, str? transform, str sink, bool each) "
         "-> (Tensor, Tensor)",
         _parse_reduce_list,
     ),
 }
+# What `reduce_groups` takes as `order` and `offsets`. As a node of its own, a compiler can share it.
+SORT_INDEX = "sort_index(Tensor index, SymInt size) -> (Tensor, Tensor)"
 
 
 def call(options: Options, operands: Sequence[Tensor]) -> Results:
     """Call the simplest operator that takes these options, whose `dtype` is resolved."""
     operators, sink, tensor = torch.ops.cute_vsum, options.sink, operands[0]
-    if options.form == "one":
+    weights, where = operands[1] if options.weighted else None, operands[-1] if options.masked else None
+    if options.form == "groups":
+        (dim,), by = options.dim or (0,), options.by
+        result, divisors = operators.reduce_groups.default(
+            tensor, weights, where, by.labels, by.size, *_shared_sort(by, tensor, dim), dim,
+            options.dtype, options.precision, options.transform, options.ignore_nan, sink, options.empty,
+        )  # fmt: skip
+    elif options.form == "one":
         common = tuple(options)[:6]
         if len(operands) == 1 and sink == "total" and not options.ignore_nan:
             return operators.reduce.default(tensor, *common), None
-        weights, where = operands[1] if options.weighted else None, operands[-1] if options.masked else None
         result, divisors = operators.reduce_terms.default(
             tensor, weights, where, *common, options.ignore_nan, sink, options.empty
         )
@@ -98,3 +125,17 @@ def call(options: Options, operands: Sequence[Tensor]) -> Results:
             return operators.reduce_all.default(*arguments), None
         result, divisors = operators.reduce_list.default(*arguments, sink, options.form == "each")
     return result, divisors if options.has_divisors else None
+
+
+def _shared_sort(by: Grouping, tensor: Tensor, dim: int) -> tuple[Tensor | None, Tensor | None]:
+    if by.sorted is not None:
+        return by.sorted
+    if by.size is None or not torch.compiler.is_compiling():
+        return None, None
+    row_bytes = tensor.element_size()
+    for other, extent in enumerate(tensor.shape):
+        row_bytes *= 1 if other == dim % tensor.dim() else extent
+    if may_hold(row_bytes < SORTED_ROW_BYTES) or may_hold(by.size > MOST_SORTED_GROUPS):
+        return None, None
+    order, offsets = torch.ops.cute_vsum.sort_index.default(by.labels, by.size)
+    return order, offsets

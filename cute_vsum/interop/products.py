@@ -13,6 +13,8 @@ from cute_vsum.support import torch_private
 UNPROMOTED = frozenset((torch.float8_e4m3fn, torch.float8_e5m2, torch.uint16, torch.uint32, torch.uint64))
 # A float32 cannot hold these.
 TOO_WIDE = frozenset((torch.float64, torch.complex128, torch.int32, torch.int64, torch.uint32, torch.uint64))
+# On a GPU. Earlier releases scale one operand first.
+ADDCMUL_SCALES_LAST = torch.__version__ >= "2.11"  # it compares as a version
 
 
 def is_final(tensor: Tensor) -> bool:
@@ -49,28 +51,43 @@ def safe(tensor: Tensor, counted: Tensor | None) -> Tensor:
 
 
 def masked_product(
-    factor: Tensor, others: Sequence[Tensor], counted: Tensor | None, shape: torch.Size, dtype: torch.dtype
+    factor: Tensor,
+    others: Sequence[Tensor],
+    counted: Tensor | None,
+    shape: torch.Size,
+    dtype: torch.dtype,
+    scale: int = 1,
 ) -> Tensor:
-    """Multiply a small `factor` by tensors that may have the input's size, and round to `dtype`."""
+    """Multiply a small `factor` by tensors that may have the input's size, and round to `dtype`.
+
+    Any `scale` goes with those tensors. It comes last, so that it overflows only if the product does.
+    """
     if not others and counted is None:
         return _as(factor, dtype).expand(shape)
     # Dynamo in torch 2.8 cannot trace the rest of this line.
     is_lean = not torch.compiler.is_dynamo_compiling() and all(map(is_final, (factor, *others)))
     if others:  # torch would narrow a 0-d factor
         factor = widened(factor if factor.dim() else factor.view((1,) * len(shape)), dtype)
+    is_lean = is_lean and (scale == 1 or (factor.is_cuda and ADDCMUL_SCALES_LAST))
     if not (is_lean and dtype.is_floating_point and dtype not in UNPROMOTED):
         for other in others:
             factor = factor * safe(other, counted)
-        return _expanded(safe(factor, counted).to(dtype), shape)
+        return _expanded(safe(factor if scale == 1 else factor * scale, counted).to(dtype), shape)
 
     if others:
         *firsts, last = (computable(other) for other in others)
         for other in firsts:
             factor = factor * other
         last = last.expand(shape)
-        # On a GPU this widens, multiplies and rounds in one pass.
-        factor = torch.mul(last, factor, out=torch.empty_like(last, dtype=dtype))
-        return factor if counted is None else torch.where(counted, factor, factor.new_zeros(()), out=factor)
+        product = torch.empty_like(last, dtype=dtype)
+        # On a GPU either widens, multiplies and rounds in one pass.
+        if scale == 1:
+            torch.mul(last, factor, out=product)
+        else:
+            torch.addcmul(factor.new_zeros(()), last, factor, value=scale, out=product)
+        return (
+            product if counted is None else torch.where(counted, product, product.new_zeros(()), out=product)
+        )
     # ReLU's backward is `where(counted, factor, 0)`, without the launch that makes the zero.
     gradient: Tensor = torch.ops.aten.threshold_backward.default(_as(factor, dtype), counted, 0)
     return _expanded(gradient, shape)

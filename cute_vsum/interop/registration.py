@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from cute_vsum.interop import autograd, batching
-from cute_vsum.interop.operators import OPERATORS, Operator
-from cute_vsum.runtime import FORMS, checks
+from cute_vsum.interop.operators import OPERATORS, SORT_INDEX, Operator
+from cute_vsum.runtime import FORMS, checks, memory, sorting
 from cute_vsum.runtime.call import Results
 from cute_vsum.runtime.options import Options
 from cute_vsum.runtime.recipe import problem_of
@@ -29,6 +29,9 @@ def register_operators() -> None:
         full_name = f"cute_vsum::{name}"
         torch.library.register_fake(full_name, _kernel(operator, _run_fake), lib=_library)
         torch.library.register_vmap(full_name, partial(batching.run_batched, operator), lib=_library)
+    _library.define(SORT_INDEX, tags=torch.Tag.pt2_compliant_tag)
+    _library.impl("sort_index", _sort, "CompositeExplicitAutograd")
+    torch.library.register_fake("cute_vsum::sort_index", _sort_fake, lib=_library)
 
 
 def _kernel(operator: Operator, run: Callable[[Options, Sequence[Tensor]], Results]) -> Callable[..., Any]:
@@ -50,3 +53,12 @@ def _run_fake(options: Options, operands: Sequence[Tensor]) -> Results:
         return result, None
     divisor = problem_of(options, operands, checks.NAMES[result.dtype]).divisor
     return result, result.new_empty(shape, dtype=checks.DTYPES[divisor])
+
+
+def _sort(index: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    memory.check_storage(index, "index")
+    return sorting.sort(index, size)
+
+
+def _sort_fake(index: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    return index.new_empty(index.shape, dtype=torch.int64), index.new_empty(size + 1, dtype=torch.int64)

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, is_grad_enabled
 
-from cute_vsum.interop import autograd, operators
-from cute_vsum.runtime import Prepared, checks, lists, memory
+from cute_vsum.interop import autograd, jagged, operators
+from cute_vsum.runtime import Prepared, checks, groups, lists, memory
 from cute_vsum.runtime.call import find, prepare
-from cute_vsum.runtime.options import Given, Options, options_of
+from cute_vsum.runtime.options import Given, Grouping, Options, options_of
 from cute_vsum.support.torch_private import PLAIN_TYPES, has_storage, is_transformed, is_watched, may_be_dual
 
 Convert = Callable[[Options, Sequence[Tensor]], Sequence[Tensor]]
@@ -21,9 +21,16 @@ def run(given: Given, operands: tuple[Tensor, ...], out: Tensor | None) -> Tenso
     """Sum one input."""
     call = find(given, operands, out)
     if call is None:
+        if jagged.is_jagged(operands[0]):
+            return jagged.run(_run_groups, options_of(given), operands, out)
         options = _under_autocast(options_of(given), operands, out)
         return _run(None if is_watched() else prepare(given, options, operands, out), options, operands, out)
     return _run(call, call.options, operands, out) if call.requires_grad else call.run(operands, out)[0]
+
+
+def run_groups(given: Given, by: Grouping, operands: tuple[Tensor, ...], out: Tensor | None) -> Tensor:
+    """Sum each group of one input's rows."""
+    return _run_groups(options_of(given).grouped(by), operands, out)
 
 
 def run_list(
@@ -35,6 +42,11 @@ def run_list(
     tensors = tensors if convert is None else convert(given, tensors)
     options = _under_autocast(given, tensors, out)
     return _run(None if is_watched() else lists.prepare(given, options, tensors, out), options, tensors, out)
+
+
+def _run_groups(options: Options, operands: Sequence[Tensor], out: Tensor | None) -> Tensor:
+    options = _under_autocast(options, operands, out)
+    return _run(None if is_watched() else groups.prepared(options, operands, out), options, operands, out)
 
 
 def _run(call: Prepared | None, options: Options, operands: Sequence[Tensor], out: Tensor | None) -> Tensor:
@@ -81,6 +93,8 @@ def _check_memory(options: Options, operands: Sequence[Tensor], out: Tensor) -> 
         for name, operand in zip(checks.operand_names(options, len(operands)), operands, strict=True):
             if _is_real(operand):
                 memory.check_disjoint(operand, out, name)
+        if options.by is not None and _is_real(options.by.labels):
+            memory.check_disjoint(options.by.labels, out, options.by.name)
 
 
 def _is_real(tensor: Tensor) -> bool:

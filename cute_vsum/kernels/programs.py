@@ -4,7 +4,9 @@ from typing import Any
 
 from cutlass import Int64, cute
 
-from cute_vsum.kernels import launch
+from cute_vsum.kernels import arguments, launch
+from cute_vsum.kernels.groups.scatter import launch_scatter
+from cute_vsum.kernels.groups.segments import launch_segments
 from cute_vsum.kernels.round_state import launch_round_state
 from cute_vsum.kernels.upload import launch_upload
 from cute_vsum.plan.spec import KernelSpec
@@ -16,9 +18,12 @@ def _target_and_source(spec: KernelSpec) -> list[Any]:
 
 
 PROGRAMS = {
-    "sum": (launch.launch_step, launch.stand_ins),
-    "repair": (launch.launch_step, launch.stand_ins),
-    "floor": (launch.launch_step, launch.stand_ins),
+    "sum": (launch.launch_step, arguments.stand_ins),
+    "repair": (launch.launch_step, arguments.stand_ins),
+    "floor": (launch.launch_step, arguments.stand_ins),
+    "segments": (launch_segments, arguments.stand_ins),
+    "repair_segments": (launch_segments, arguments.stand_ins),
+    "scatter": (launch_scatter, arguments.stand_ins),
     "round_state": (launch_round_state, _target_and_source),
     "upload": (launch_upload, _target_and_source),
 }

@@ -7,16 +7,16 @@ import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, cute
 
 from cute_vsum.kernels.accumulate import fixed_point, registers
-from cute_vsum.kernels.finish import fallback, sink
+from cute_vsum.kernels.finish import fallback, repair, sink
 from cute_vsum.kernels.finish import fixed_point as finish_fixed_point
 from cute_vsum.kernels.finish import registers as finish_registers
 from cute_vsum.kernels.finish.sink import Target
 from cute_vsum.kernels.load import dense, strided
 from cute_vsum.kernels.load.packets import Add
 from cute_vsum.kernels.load.place import Place
-from cute_vsum.kernels.primitives import control, memory
+from cute_vsum.kernels.primitives import control
 from cute_vsum.kernels.primitives.memory import Words
-from cute_vsum.plan.spec import REPAIR_TICKET_WORD, UNDECIDED_WORD, KernelSpec
+from cute_vsum.plan.spec import KernelSpec
 
 
 class Mapping(NamedTuple):
@@ -60,8 +60,8 @@ IN_FIXED_POINT = Accumulation(
 
 @cute.kernel
 def tile_kernel(spec: Constexpr[KernelSpec], geometry: Any, target: Target) -> None:
-    if cutlass.const_expr(spec.arch >= 90 and spec.has_sequel):
-        cute.arch.griddepcontrol_launch_dependents()
+    if cutlass.const_expr(spec.has_sequel):
+        control.let_next_launch_start(spec.arch)
     place, terms = _locate(spec, geometry, cute.arch.block_idx()[0])
     if cutlass.const_expr(spec.fallback is None):
         _sum_tile(spec, geometry, target, place, terms)
@@ -71,8 +71,7 @@ def tile_kernel(spec: Constexpr[KernelSpec], geometry: Any, target: Target) -> N
 
 @cute.kernel
 def final_reduce_kernel(spec: Constexpr[KernelSpec], geometry: Any, target: Target) -> None:
-    if cutlass.const_expr(spec.arch >= 90):
-        cute.arch.griddepcontrol_wait()
+    control.wait_for_earlier_launch(spec.arch)
     _accumulation(spec).finish_partials(spec, target, _locate(spec, geometry, Int32(0))[0])
 
 
@@ -81,10 +80,8 @@ def repair_kernel(
     spec: Constexpr[KernelSpec], geometry: Any, target: Target, blocks: Int32, closing: Int32
 ) -> None:
     """Sum again, in fixed point, the tiles in which an earlier launch marked an output as undecided."""
-    if cutlass.const_expr(spec.arch >= 90):
-        cute.arch.griddepcontrol_wait()
-    header = memory.pointer(Int64, target.scratch)
-    if memory.load_coherent(header + UNDECIDED_WORD, Boolean(True), Int64(0)) != 0:
+    control.wait_for_earlier_launch(spec.arch)
+    if repair.is_asked(target.scratch):
         block, step = Int64(cute.arch.block_idx()[0]), Int64(cute.arch.grid_dim()[0])
         result = _peek(spec, geometry, target, block, blocks)
         while block < Int64(blocks):
@@ -93,10 +90,7 @@ def repair_kernel(
             if is_marked:
                 _sum_tile(spec, geometry, target, *_locate(spec, geometry, Int32(block)))
             block += step
-        cute.arch.sync_threads()  # every warp must have seen the word before it is cleared
-        if (cute.arch.thread_idx()[0] == 0) & (closing != 0):
-            if memory.arrive_last(header + REPAIR_TICKET_WORD, cute.arch.grid_dim()[0]):
-                header[UNDECIDED_WORD] = Int64(0)
+        repair.close(target.scratch, closing != 0)
 
 
 def _locate(spec: KernelSpec, geometry: Any, block: Int32) -> tuple[Place, Any]:

@@ -43,7 +43,7 @@ def limbs_in_use(accumulator: str, term: Term) -> range:
     else:
         # A deposit is placed by the last bit of its float64 mantissa.
         lowest = max(sum(factor.lowest for factor in term.factors) - 52, -1074)
-        highest = sum(factor.highest for factor in term.factors)
+        highest = min(sum(factor.highest for factor in term.factors), 1024)
     return range(limb_of(lowest), limb_of(highest + LOG_MAX_TERMS + 2) + 1)
 
 

@@ -42,6 +42,21 @@ class StridedTile(NamedTuple):
     repairers: int  # the blocks that a repair starts, which take the grid's blocks in turn
 
 
+class SegmentTile(NamedTuple):
+    """A warp has `lanes` neighbouring packets of columns, and `members` threads for each in a group."""
+
+    log_lanes: int
+    log_members: int
+    short_rows: int  # a longer group gets the whole warp
+    log_leaf: int  # the rows under a node of the first level
+    log_fan: int  # the nodes under one of the next level
+    most_blocks: int
+
+
+class ScatterTile(NamedTuple):
+    blocks: int  # unless the columns need more
+
+
 class Grid(NamedTuple):
     """`tiles * splits` blocks."""
 
@@ -55,6 +70,7 @@ class Grid(NamedTuple):
 
 TILES: dict[str, Any] = {"span": SpanTile, "list": ListTile, "each": ListTile}
 TILES |= {"rows": StridedTile, "columns": StridedTile}
+TILES |= {"segments": SegmentTile, "sorted": SegmentTile, "scatter": ScatterTile}
 
 
 def ceil_div(numerator: Any, denominator: Any) -> Any:

@@ -1,6 +1,7 @@
 """Reduces strided views of one shape to the fewest axes that visit the same elements."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import product
 from operator import itemgetter, mul
 
 # An extent, then the stride of each operand and of the output, in elements. The output's is zero along an
@@ -74,3 +75,17 @@ def may_repeat(shape: Sequence[int], strides: Sequence[int]) -> bool:
             return True
         reach += (extent - 1) * stride
     return False
+
+
+def cuts(shape: Sequence[int], limit: int) -> list[list[slice]]:
+    """Cut each dimension so that a box of one piece of each has at most `limit` elements."""
+    pieces: list[list[slice]] = []
+    for extent in reversed(shape):
+        step = max(min(extent, limit), 1)
+        limit //= step
+        pieces.insert(0, [slice(start, min(start + step, extent)) for start in range(0, extent, step)])
+    return pieces
+
+
+def boxes(shape: Sequence[int], limit: int) -> Iterator[tuple[slice, ...]]:
+    return iter(()) if 0 in shape else product(*cuts(shape, limit))

@@ -67,7 +67,7 @@ class Planner:
             run = kept[0]
         items, readers = 1, self._vectors
         if run[1] == 1 and run[0] and not run[0] & 1:
-            items, readers = self._packets(run, axes, addresses, is_columns)
+            items, readers = self.packets(run, axes, addresses, is_columns)
         return (
             "strided", is_columns, items, readers, len(axes) - len(summed), len(summed), has_one_run,
             (run[0] - 1).bit_length(), (outputs - 1).bit_length(), (count - 1).bit_length(),
@@ -102,15 +102,7 @@ class Planner:
                 return [dense.plan_list(self.spec, each, 2**log_entries - 1, 2**log_count - 1, self._card)]
         return strided.plan_strided(self.spec, StridedClass(*kind[1:]), self._card)
 
-    def _span_readers(self, addresses: Sequence[int]) -> tuple[str, ...]:
-        """The kernel aligns the input's packets. The other operands' follow only if they start alike."""
-        phases = [
-            address // size % self._span_spec.items
-            for address, size in zip(addresses, self._bytes, strict=True)
-        ]
-        return tuple(["vector" if phase == phases[0] else "scalars" for phase in phases])
-
-    def _packets(
+    def packets(
         self, run: Axis, axes: list[Axis], addresses: Sequence[int], is_columns: bool
     ) -> tuple[int, tuple[str, ...]]:
         """Return how many elements a packet along a contiguous run can have, and how each operand is read."""
@@ -137,3 +129,11 @@ class Planner:
                 for stride, phase in zip(run[1:], phases, strict=False)
             ]
         )
+
+    def _span_readers(self, addresses: Sequence[int]) -> tuple[str, ...]:
+        """The kernel aligns the input's packets. The other operands' follow only if they start alike."""
+        phases = [
+            address // size % self._span_spec.items
+            for address, size in zip(addresses, self._bytes, strict=True)
+        ]
+        return tuple(["vector" if phase == phases[0] else "scalars" for phase in phases])

@@ -24,6 +24,8 @@ class Problem(NamedTuple):
     result: str = "float32"
     # Signs that torch has yet to apply, to the real part, the imaginary part and the weights' sum.
     negate: tuple[bool, bool, bool] = (False, False, False)
+    # Each output's number of positions. "equal" for all; or for groups, "known" from offsets or "counted".
+    lengths: str = "equal"
 
     @property
     def parts(self) -> int:
@@ -33,12 +35,13 @@ class Problem(NamedTuple):
     def sums_divisor(self) -> bool:
         """Whether a mean's divisor must be summed too, as it is not just the number of elements."""
         term = self.term
-        return self.sink == "mean" and (term.masked or term.ignore_nan or term.weight is not None)
+        is_selective = term.masked or term.ignore_nan or term.weight is not None
+        return self.sink == "mean" and (is_selective or self.lengths == "counted")
 
     @property
     def has_divisors(self) -> bool:
         """Whether the sum has a by-product that its gradient needs: a mean's divisors, or unrounded roots."""
-        return self.sums_divisor or self.sink == "root"
+        return self.sums_divisor or self.sink == "root" or (self.sink == "mean" and self.lengths != "equal")
 
     @property
     def channels(self) -> int:

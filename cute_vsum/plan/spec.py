@@ -41,6 +41,9 @@ class KernelSpec(NamedTuple):
     each     many stretches, with a total for each
     rows     any view; neighbouring threads are members of one team
     columns  any view; neighbouring threads serve neighbouring outputs, and packets lie across outputs
+    segments groups of rows, by offsets; packets lie across outputs
+    sorted   the same, with the rows in the order of a sorted index
+    scatter  groups of rows, by an index that is not sorted
     """
 
     program: str  # a key of kernels.programs.PROGRAMS
@@ -61,6 +64,11 @@ class KernelSpec(NamedTuple):
     # Where bounds leave a result undecided: the block starts over with this accumulator, or, if there
     # is none, marks the output for a "repair" program.
     fallback: str | None = None
+    labels: str = "int64"  # the type of the offsets or the index
+
+    @property
+    def is_repair(self) -> bool:
+        return self.program in ("repair", "repair_segments")
 
     @property
     def is_fixed_point(self) -> bool:
@@ -87,7 +95,7 @@ class KernelSpec(NamedTuple):
     @property
     def width(self) -> int:
         """The outputs that one thread adds to."""
-        return self.items if self.mapping == "columns" else 1
+        return self.items if self.mapping in ("columns", "segments", "sorted") else 1
 
     @property
     def has_overlaps(self) -> bool:
@@ -108,6 +116,11 @@ class KernelSpec(NamedTuple):
     @property
     def partial_words(self) -> int:
         return self.problem.channels * self.channel_words
+
+    @property
+    def node_words(self) -> int:
+        """The 64-bit words of a thread's settled sums, as a sum by groups keeps them in memory."""
+        return self.width * (self.problem.channels if self.accumulator == "int64" else self.partial_words)
 
     @property
     def cell_rows(self) -> int:
@@ -136,7 +149,8 @@ class Step(NamedTuple):
     the `tile`, which `plan.grids` defines for each mapping
     the stream and the scratch
     the addresses of the output, of the divisors if the problem has them, and of the operands
-    the sizes: a span's count; a list's entries and count; or the kept and then the summed `layout.Axis`
+    the sizes: a span's count; a list's entries and count; or the kept and then the summed `layout.Axis`;
+        or for groups what `launcher.GroupsLauncher` gives
     """
 
     spec: KernelSpec

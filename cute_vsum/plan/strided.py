@@ -78,7 +78,7 @@ def _step(spec: KernelSpec, kind: StridedClass, card: Card) -> Step:
     # The last packet of a run may overlap the one before it.
     outputs = max(kind.sizes.outputs // spec.width, 1) * (2 if spec.has_overlaps else 1)
     packets = max(kind.sizes.length * spec.width // spec.items, 1)
-    teams, is_repair = min(deal.teams, outputs), spec.program == "repair"
+    teams, is_repair = min(deal.teams, outputs), spec.is_repair
     # A repair seldom has work, so it must not take several launches for want of scratch.
     is_crowded = (
         is_repair and grids.tile_words(spec, teams, 2) * grids.ceil_div(outputs, teams) > PARTIAL_WORDS

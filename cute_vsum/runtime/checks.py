@@ -9,7 +9,8 @@ from torch import Tensor
 
 from cute_vsum.plan import dtypes
 from cute_vsum.plan.terms import Term
-from cute_vsum.runtime.options import Options
+from cute_vsum.runtime.options import Grouping, Options
+from cute_vsum.support.torch_private import may_hold, must_hold
 
 DTYPES: Final[dict[str, torch.dtype]] = {name: getattr(torch, name) for name in dtypes.TYPES}
 NAMES: Final = {dtype: name for name, dtype in DTYPES.items()}
@@ -17,7 +18,7 @@ COMPLEX: Final = frozenset(dtype for dtype in NAMES if dtype.is_complex)
 
 
 def operand_names(options: Options, count: int = 0) -> list[str]:
-    if options.form != "one":
+    if options.is_list:
         return [f"tensors[{position}]" for position in range(count)]
     return ["tensor", *["weights"] * options.weighted, *["where"] * options.masked]
 
@@ -47,8 +48,15 @@ def check_kinds(
         check_tensor(operand, name)
         _check_device(name, operand, operands[0].device)
     dims = resolve_dims(options.dim, operands[0].dim())
+    if options.form == "groups" and (dims is None or len(dims) != 1):
+        raise ValueError(
+            f"by groups along one dimension, and dim is {options.dim} of a tensor with {operands[0].dim()}; "
+            "flatten the dimensions that it should span"
+        )
     if dims is not None and options.strategy != "auto":
-        raise ValueError(f"strategy={options.strategy!r} is for totals; with dim, only 'auto' is allowed")
+        raise ValueError(
+            f"strategy={options.strategy!r} is for totals; with dim or by, only 'auto' is allowed"
+        )
     if options.masked and operands[-1].dtype != torch.bool:
         raise TypeError(
             f"where must be a bool tensor, not {operands[-1].dtype}; use .bool(), or pass it as weights"
@@ -66,12 +74,41 @@ def check_kinds(
 def check_broadcast(name: str, shape: Sequence[int], target: Sequence[int]) -> None:
     fits = len(shape) <= len(target)
     for dim in range(-len(shape), 0):
-        fits = fits and (shape[dim] == target[dim] or shape[dim] == 1)
+        fits = fits and (not may_hold(shape[dim] != 1) or must_hold(shape[dim] == target[dim]))
     if not fits:
         raise ValueError(
             f"{name} has shape {tuple(shape)}, which does not broadcast to the input's {tuple(target)}; "
             "dimensions are matched from the last, so unsqueeze it or expand the input"
         )
+
+
+def check_labels(by: Grouping) -> None:
+    labels, name = by.labels, by.name
+    check_tensor(labels, name)
+    if labels.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must be int32 or int64, not {labels.dtype}; use .long()")
+    if labels.dim() != 1:
+        raise ValueError(
+            f"{name} must have one dimension, and it has shape {tuple(labels.shape)}; flatten it"
+        )
+    if by.size is None and not may_hold(labels.shape[0] > 0):
+        raise ValueError("offsets is empty; it needs one more element than there are groups")
+
+
+def check_shapes(
+    options: Options, operands: Sequence[Tensor], out: Tensor | None, dims: tuple[int, ...] | None
+) -> tuple[int, ...]:
+    """Check what follows from one input's extents, and return the result's shape."""
+    tensor = operands[0]
+    for name, operand in zip(operand_names(options)[1:], operands[1:], strict=True):
+        check_broadcast(name, operand.shape, tensor.shape)
+    if options.form == "groups" and dims is not None:
+        shape = _grouped_shape(options.by, tensor, dims[0])
+    else:
+        shape = result_shape(tensor.shape, dims, options.keepdim)
+    if out is not None:
+        check_out_shape(out.shape, shape)
+    return shape
 
 
 def check_out_shape(shape: Sequence[int], result: tuple[int, ...]) -> None:
@@ -105,13 +142,9 @@ def resolve(
     options: Options, operands: Sequence[Tensor], out: Tensor | None
 ) -> tuple[Options, tuple[int, ...]]:
     """Check everything. Return the options with their defaults filled in, and the result's shape."""
-    if options.form == "one":
+    if not options.is_list:
         dims, result = check_kinds(options, operands, out)
-        shape = result_shape(operands[0].shape, dims, options.keepdim)
-        for name, operand in zip(operand_names(options)[1:], operands[1:], strict=True):
-            check_broadcast(name, operand.shape, operands[0].shape)
-        if out is not None:
-            check_out_shape(out.shape, shape)
+        shape = check_shapes(options, operands, out, dims)
     else:
         dims, result = None, check_list(options, operands, range(len(operands)), out)
         shape = list_shape(options, len(operands))
@@ -127,6 +160,17 @@ def result_shape(shape: Sequence[int], dims: Sequence[int] | None, keepdim: bool
 
 def list_shape(options: Options, count: int) -> tuple[int, ...]:
     return (count,) if options.form == "each" else ()
+
+
+def _grouped_shape(by: Grouping, tensor: Tensor, dim: int) -> tuple[int, ...]:
+    check_labels(by)
+    _check_device(by.name, by.labels, tensor.device)
+    if by.size is not None and not must_hold(by.labels.shape[0] == tensor.shape[dim]):
+        raise ValueError(
+            f"index has {by.labels.shape[0]} elements, and the input {tensor.shape[dim]} rows along "
+            f"dim {dim}; give one for each row, and -1 for a row of no group"
+        )
+    return *tensor.shape[:dim], by.groups, *tensor.shape[dim + 1 :]
 
 
 def _hint(value: object, name: str) -> str:
@@ -197,6 +241,10 @@ def _check_result_holds(name: str, element: str, result: str, options: Options) 
 
 
 def _check_term(name: str, options: Options, element: str, weight: str | None = None) -> None:
+    if options.form == "groups" and options.transform and dtypes.is_complex(element):
+        raise ValueError(
+            f"{name} is {element}, and transforms and norms by groups take real types only; pass its .abs()"
+        )
     if options.transform is not None and dtypes.is_complex(element):
         raise ValueError(
             f"{name} is {element}, and transform={options.transform!r} is allowed for real types only; "

@@ -85,6 +85,8 @@ def check_distinct_elements(shape: Sequence[int], strides: Sequence[int]) -> Non
 
 def check_disjoint(tensor: Tensor, out: Tensor, name: str) -> None:
     """Refuse an `out` that shares a byte with `tensor`. It may lie in a gap between the elements."""
+    if not _spans_meet(tensor, out):
+        return
     # numpy only does arithmetic on the addresses.
     read, written = (
         view_of(view.data_ptr(), checks.NAMES[view.dtype], view.shape, view.stride())
@@ -96,3 +98,10 @@ def check_disjoint(tensor: Tensor, out: Tensor, name: str) -> None:
         shared = True
     if shared:
         raise ValueError(f"out overlaps {name}; give it memory of its own")
+
+
+def _spans_meet(tensor: Tensor, out: Tensor) -> bool:
+    read, written = (
+        view.element_size() * layout.footprint(view.shape, view.stride()) for view in (tensor, out)
+    )
+    return not out.is_meta and -written < out.data_ptr() - tensor.data_ptr() < read

@@ -15,6 +15,29 @@ STRATEGIES: Final = get_args(Strategy)
 MAX_KNOWN: Final = 1024
 
 
+class Sorted(NamedTuple):
+    order: torch.Tensor  # the rows, group by group
+    offsets: torch.Tensor
+
+
+class Grouping(NamedTuple):
+    """What a `Groups` holds."""
+
+    labels: torch.Tensor  # offsets, or an index
+    size: Any = None  # of an index: an int or a SymInt
+    kept_sorts: dict[Any, tuple[Any, Sorted]] | None = None  # `runtime.sorting` fills it
+    sorted: Sorted | None = None  # of the index as it is now, from earlier in a traced graph
+
+    @property
+    def name(self) -> str:
+        return "offsets" if self.size is None else "index"
+
+    @property
+    def groups(self) -> int:
+        groups: int = self.labels.shape[0] - 1 if self.size is None else self.size
+        return groups
+
+
 class Options(NamedTuple):
     """The operands that go with them are the input, any weights and any mask; or a list of inputs."""
 
@@ -30,12 +53,21 @@ class Options(NamedTuple):
     sink: str = "total"  # as in `plan.problem.Problem`
     empty: float | None = None  # the mean of nothing; None stands for NaN, which equals no key
     default_float: torch.dtype | None = None  # stands in for an integer result, in a mean or a norm
-    form: str = "one"  # one input, "all" of a list to one result, or a result for "each"
+    form: str = "one"  # one input; its "groups"; "all" of a list to one result; or a result for "each"
+    by: Any = None  # the `Grouping`. Options that have one are no key
 
     def resolved(self, dim: tuple[int, ...] | None, dtype: torch.dtype | None) -> "Options":
         """torch.compile cannot trace `_replace` or a slice of a named tuple in torch 2.8."""
         _, keepdim, _, *others = self
         return Options(dim, keepdim, dtype, *others)  # type: ignore[arg-type]
+
+    def grouped(self, by: Grouping | None) -> "Options":
+        dim, *others, _, _ = self
+        return Options((0,) if dim is None else dim, *others, "groups", by)  # type: ignore[arg-type, call-arg]
+
+    @property
+    def is_list(self) -> bool:
+        return self.form in ("all", "each")
 
     @property
     def is_bare(self) -> bool:
@@ -50,7 +82,7 @@ class Options(NamedTuple):
     def has_divisors(self) -> bool:
         """Whether the gradient needs a by-product of the sum: a mean's divisors, or the unrounded roots."""
         return self.sink == "root" or (
-            self.sink == "mean" and (self.weighted or self.masked or self.ignore_nan)
+            self.sink == "mean" and (self.weighted or self.masked or self.ignore_nan or self.form == "groups")
         )
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_vsum.cpu import HostLauncher
-from cute_vsum.launcher import Launcher, allocator_for
+from cute_vsum.cpu import HostGroupsLauncher, HostLauncher, Summation
+from cute_vsum.launcher import GroupsLauncher, Launcher, allocator_for
 from cute_vsum.plan import dtypes
 from cute_vsum.plan.fixed_point import LOG_MAX_TERMS
 from cute_vsum.plan.problem import FIXED_POINT, Problem, choose_accumulator, most_int64_terms
@@ -29,7 +29,8 @@ class Recipe:
         tensor = operands[0]
         self.options, self.names = options, checks.operand_names(options)
         self.later_operands = tuple(range(1, len(operands)))
-        self.kept_dims = [dim for dim in range(tensor.dim()) if dims is not None and dim not in dims]
+        self.summed_dims = range(tensor.dim()) if dims is None else dims
+        self.kept_dims = [dim for dim in range(tensor.dim()) if dim not in self.summed_dims]
         self.is_total, self.has_result_dims = dims is None, bool(self.kept_dims) or options.keepdim
         self.result_shape: Any = (
             partial(checks.result_shape, dims=dims, keepdim=True)
@@ -71,10 +72,17 @@ class Recipe:
         problem, options = self.problem, self.options
         accumulator = choose_accumulator(problem, options.precision, count)
         empty = nan if options.empty is None else options.empty
-        launcher: Launcher | HostLauncher = HostLauncher(problem, accumulator, empty)
-        if self._index is not None:
+        is_grouped = options.form == "groups"
+        launcher: object
+        if self._index is None:
+            launcher = (HostGroupsLauncher if is_grouped else HostLauncher)(
+                Summation(problem, accumulator, empty)
+            )
+        elif is_grouped:
+            launcher = GroupsLauncher(problem, accumulator, empty, self._index)
+        else:
             launcher = Launcher(problem, accumulator, options.strategy, empty, self._index)
-        most = 2 ** (LOG_MAX_TERMS if accumulator in FIXED_POINT else LOG_MAX_ELEMENTS)
+        most = 2 ** (LOG_MAX_TERMS if accumulator in FIXED_POINT or is_grouped else LOG_MAX_ELEMENTS)
         return self._launchers.setdefault(may_wrap, (launcher, most))
 
 
@@ -98,8 +106,8 @@ def recipe_for(options: Options, operands: Sequence[Tensor], out: Tensor | None)
 def check_count(name: str, count: int, is_exact: bool) -> None:
     if is_exact and count > 2**LOG_MAX_TERMS:
         raise ValueError(
-            f"an exact sum takes at most 2**{LOG_MAX_TERMS} elements for each result, and {name} has "
-            f"{count}; add it to an ExactSum in pieces"
+            f"an exact or grouped sum takes at most 2**{LOG_MAX_TERMS} elements for each result, and "
+            f"{name} has {count}; add it to an ExactSum in pieces"
         )
     if count > 2**LOG_MAX_ELEMENTS:
         raise ValueError(
@@ -119,7 +127,8 @@ def problem_of(options: Options, operands: Sequence[Tensor], result: str) -> Pro
     negated_weights = options.weighted and operands[1].is_neg()
     real = (tensor.is_neg() and not TRANSFORMS[options.transform].is_even) != negated_weights
     imaginary = dtypes.is_complex(element) and real != tensor.is_conj()
-    return Problem(term, options.sink, result, (real, imaginary, negated_weights and options.sink == "mean"))
+    negate = real, imaginary, negated_weights and options.sink == "mean"
+    return Problem(term, options.sink, result, negate, "known" if options.form == "groups" else "equal")
 
 
 def allocator_of(tensor: Tensor) -> Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor]:

@@ -5,6 +5,7 @@ Most have public forms, which cost several times as much on a path that counts n
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ _HIDDEN_KEYS = (torch.DispatchKey.Negative, torch.DispatchKey.Conjugate, torch.D
 bump_versions: Callable[[tuple[Tensor, ...]], None] = torch._C._increment_version
 is_zero_tensor: Callable[[Tensor], bool] = Tensor._is_zerotensor
 has_storage: Callable[[Tensor], bool] = torch._C._has_storage
+version_of: Callable[[Tensor], int] = attrgetter("_version")
 is_transformed: Callable[[], bool] = _are_functorch_transforms_active
 # Lets `bare_apply` record on one torch.func level alone, as a built-in operator's kernel does.
 single_level_functions = enable_single_level_autograd_function
@@ -116,3 +118,29 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """Return `function.apply` without the Python that readies it for torch.func."""
     apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
     return apply
+
+
+def ragged_dim(nested: Any) -> int:
+    dim: int = nested._ragged_idx
+    return dim
+
+
+def may_hold(condition: Any) -> bool:
+    """Decide a condition on sizes. One that depends on a traced tensor's data counts as true."""
+    if not _is_symbolic(condition):
+        return bool(condition)
+    from torch.fx.experimental.symbolic_shapes import guard_or_true  # slow to import, unless torch traces
+
+    return guard_or_true(condition)
+
+
+def must_hold(condition: Any) -> bool:
+    """As `may_hold`, and a traced graph then relies on the condition and asserts it."""
+    holds = may_hold(condition)
+    if holds and _is_symbolic(condition):
+        torch._check(condition)
+    return holds
+
+
+def _is_symbolic(condition: Any) -> bool:
+    return is_dynamo_compiling() or isinstance(condition, torch.SymBool)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from cute_vsum import Groups
 from tests import oracle
 
 TILE_LENGTHS = [2**power for power in range(2, 18)] + [3 * 2**power for power in range(2, 15)]
@@ -22,6 +23,8 @@ class Kind(NamedTuple):
     weights: torch.dtype | None
     masked: bool
     signs: tuple[bool, bool, bool]  # the input negated, the input conjugated, the weights negated
+    by: str | None = None  # "offsets" or "index"
+    labels: torch.dtype = torch.int64
 
     @property
     def is_list(self):
@@ -58,11 +61,23 @@ class Operand(NamedTuple):
         return torch._neg_view(view) if self.negated else view
 
 
+class Grouping(NamedTuple):
+    labels: torch.Tensor
+    size: int
+    groups: torch.Tensor  # each row's, or -1
+    step: int  # between the labels in memory
+
+    def on(self, kind, device):
+        labels = self.labels.to(kind.labels).repeat_interleave(self.step).to(device)[:: self.step]
+        return Groups.from_index(labels, self.size) if kind.by == "index" else Groups.from_offsets(labels)
+
+
 class Case(NamedTuple):
     kind: Kind
     inputs: list[Operand]
     weights: Operand | None
     mask: Operand | None
+    by: Grouping | None
     options: dict
     data: str
     out: str | None  # "plain", "strided" or "signed"
@@ -74,7 +89,8 @@ class Case(NamedTuple):
             for operand in (*self.inputs, self.weights, self.mask)
             if operand
         ]
-        return f"{self.kind.function} -> {self.kind.result}, {self.options}, {self[-3:]}, on {views}"
+        by = self.by and f"{self.by.size} groups by {self.kind.by} {self.by.labels}"
+        return f"{self.kind.function} -> {self.kind.result}, {self.options}, {self[-3:]}, on {views}, {by}"
 
 
 def draw_kind(seed):
@@ -97,7 +113,20 @@ def draw_kind(seed):
     if function in ("reduce_all", "norm_all"):
         options["each"] = rng.random() < 0.4
 
-    real = function == "ExactSum" or bool(options.get("transform")) or options.get("ord") == 1
+    by = (
+        rng.choice([None, None, None, "offsets", "index", "index"])
+        if function in ("reduce", "mean", "norm")
+        else None
+    )
+    if by and function == "reduce":
+        options["strategy"] = "auto"
+
+    real = (
+        (function == "norm" and by)
+        or function == "ExactSum"
+        or bool(options.get("transform"))
+        or options.get("ord") == 1
+    )
     multiplies = weights is not None or options.get("transform") == "square" or options.get("ord") == 2
     dtypes = tuple(
         _draw_type(rng, real, multiplies and precision == "exact") for _ in range(rng.choice([1, 2]))
@@ -110,6 +139,8 @@ def draw_kind(seed):
         weights,
         masked,
         tuple(rng.random() < odds for odds in (0.15, 0.3, 0.15)),
+        by,
+        rng.choice([torch.int32, torch.int64]),
     )
     if not kind.is_list:
         kind = kind._replace(dtypes=dtypes[:1])
@@ -124,7 +155,16 @@ def draw_case(kind, seed, most_elements):
     options = dict(kind.options)
     # Strategies differ only where blocks meet, and most shapes fit in one block.
     is_split = rng.random() < (0.1 if options.get("strategy", "auto") == "auto" else 0.6)
-    if kind.is_list:
+    by = None
+    if kind.by:
+        shapes = [shape := _draw_rows(rng, most_elements)]
+        dim = 0 if rng.random() < 0.6 else rng.randrange(len(shape))
+        by = _draw_grouping(
+            rng, kind.by, shape[dim], most_elements // max(math.prod(shape[:dim] + shape[dim + 1 :]), 1)
+        )
+        options["dim"] = rng.choice([dim, dim - len(shape), dim or None])
+        count = shape[dim] // max(by.size, 1)
+    elif kind.is_list:
         shapes = [_draw_shape(rng, most_elements // 4) for _ in range(rng.randint(len(kind.dtypes), 6))]
         count = sum(map(math.prod, shapes))
     else:
@@ -169,7 +209,7 @@ def draw_case(kind, seed, most_elements):
     mode = rng.choices(["eager", "gradient", "dispatch", "compiled"], [70, 16, 12, 2])[0]
     out = rng.choice([None, None, None, "plain", "plain", "strided", "strided", "signed"])
     return Case(
-        kind, inputs, weights, mask, options, data, None if kind.function == "ExactSum" else out, mode
+        kind, inputs, weights, mask, by, options, data, None if kind.function == "ExactSum" else out, mode
     )
 
 
@@ -209,6 +249,33 @@ def _draw_shape(rng, most_elements):
 def _draw_long_vector(rng, most_elements):
     near = rng.choice([2**power for power in range(11, most_elements.bit_length())])
     return (near + rng.choice([-1, 0, 1, rng.randint(2, 16), rng.randint(2, 16)]),)
+
+
+def _draw_rows(rng, most_elements):
+    """Return a shape that often has many rows, of a width that packets divide."""
+    if rng.random() < 0.4:
+        return _draw_shape(rng, most_elements) or (1,)
+    columns = rng.choice([(), (), (1,), (2,), (3,), (4,), (8,), (9,), (16,), (24,), (2, 8), (64,), (136,)])
+    most = most_elements // math.prod(columns)
+    return rng.choice([most, rng.randint(1, most), rng.randint(1, min(most, 300))]), *columns
+
+
+def _draw_grouping(rng, by, rows, most_groups):
+    size = min(rng.choice([1, 2, 5, 40, rows // 100, rows // 8, rows, 2 * rows]), most_groups)
+    odds = (
+        torch.rand(size + 2, dtype=torch.float64) ** rng.choice([0, 1, 8, 1000]) + 1e-30
+    )  # the ends are for rows of no group
+    odds[[0, -1]] *= rng.choice([1e-30, 1])
+    if size and rng.random() < 0.3:
+        odds[rng.randint(1, size)] = odds.sum()  # a hub
+    slots = torch.multinomial(odds, rows, replacement=True) if rows else torch.zeros(0, dtype=torch.int64)
+    slots = slots.sort().values if by == "offsets" or rng.random() < 0.2 else slots
+    groups = (slots - 1).where(slots <= size, -1)
+    if by == "offsets":
+        labels = torch.bincount(slots, minlength=size + 2).cumsum(0)[:-1]
+    else:
+        labels = groups.where(groups >= 0, rng.choice([-1, -100, -(2**31)]))
+    return Grouping(labels, size, groups, rng.choice([1, 1, 2]))
 
 
 def _draw_broadcast(rng, shape):

@@ -5,6 +5,7 @@ import random
 from collections import Counter
 from fractions import Fraction
 
+import numpy as np
 import torch
 
 from tests import oracle
@@ -19,6 +20,8 @@ def transform_of(case):
 
 def summed_dims(case):
     rank = len(case.inputs[0].shape)
+    if case.by:
+        return [(case.options["dim"] or 0) % rank]
     return sorted(dim % rank for dim in case.options["dim"] or range(rank))
 
 
@@ -26,7 +29,7 @@ def result_shape(case):
     if case.kind.is_list:
         return (len(case.inputs),) if case.options.get("each") else ()
     meta = torch.empty(case.inputs[0].shape, device="meta")
-    return tuple(meta.sum(case.options["dim"], keepdim=case.options["keepdim"]).shape)
+    return tuple(_summed(case, meta).shape)
 
 
 def result_type(case):
@@ -81,6 +84,10 @@ def in_float64(case, leaves=None):
         divisors = divisor_sizes = None
     else:
         counted = _wide(case.mask) != 0 if case.mask else torch.tensor(True)
+        if case.by:
+            counted = counted & (case.by.groups >= 0).view(
+                -1, *[1] * (inputs[0].dim() - 1 - summed_dims(case)[0])
+            )
         weights = torch.ones((), dtype=torch.float64) if weights is None else weights
         if case.options.get("ignore_nan"):
             counted = counted & ~(inputs[0].real * weights).isnan()
@@ -88,8 +95,7 @@ def in_float64(case, leaves=None):
         weights = weights.where(counted, 0).expand(inputs[0].shape)
         terms = transform(inputs[0].where(counted, 0)) * weights
         totals, sizes, divisors, divisor_sizes = (
-            tensor.sum(case.options["dim"], keepdim=case.options["keepdim"])
-            for tensor in (terms, terms.abs(), weights, weights.abs())
+            _summed(case, tensor) for tensor in (terms, terms.abs(), weights, weights.abs())
         )
     if case.options.get("ord") == 2:
         totals = totals.real
@@ -122,6 +128,14 @@ def wide_operands(case):
     return list(map(_wide, case.inputs)), case.weights and _wide(case.weights)
 
 
+def _summed(case, tensor):
+    if not case.by:
+        return tensor.sum(case.options["dim"], keepdim=case.options["keepdim"])
+    (dim,), size = summed_dims(case), case.by.size
+    totals = tensor.new_zeros(*tensor.shape[:dim], size + 1, *tensor.shape[dim + 1 :])
+    return totals.index_add(dim, (case.by.groups % (size + 1)).to(tensor.device), tensor).narrow(dim, 0, size)
+
+
 def _wide(operand):
     values = operand.values()
     dtype = torch.complex128 if operand.palette.is_complex() else torch.float64
@@ -147,11 +161,19 @@ def _term_counter(case, outputs):
     codes = operand.codes() * len(weights) + (case.weights.codes() if case.weights else 0)
     codes = codes.where(case.mask.codes() == 1, -1) if case.mask else codes
     dims = summed_dims(case)
-    rows = codes.movedim(dims, list(range(-len(dims), 0))).reshape(outputs, codes.numel() // max(outputs, 1))
+    rows = codes.movedim(dims, list(range(-len(dims), 0)))
+    rows = rows if case.by else rows.reshape(outputs, codes.numel() // max(outputs, 1))
+
+    def codes_of(output):
+        if not case.by:
+            return rows[output]
+        place = list(np.unravel_index(output, result_shape(case)))
+        group = place.pop(dims[0])
+        return rows[tuple(place)][case.by.groups == group]
 
     def terms_of(output):
         counter = Counter()
-        for code, times in enumerate(torch.bincount(rows[output] + 1).tolist()[1:]):
+        for code, times in enumerate(torch.bincount(codes_of(output) + 1).tolist()[1:]):
             counter[values[code // len(weights)], weights[code % len(weights)]] += times
         return +counter
 

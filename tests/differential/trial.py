@@ -2,12 +2,15 @@
 
 import contextlib
 import math
+import random
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import cute_vsum
 from cute_vsum.device import scratch
+from cute_vsum.interop import slabs
 from tests import caches, oracle
 from tests.differential import reference
 from tests.differential.cases import draw_case, draw_kind
@@ -60,16 +63,24 @@ def _bits(result):
 
 
 def _operands(case, device):
-    return [operand.tensor(device) for operand in case.inputs], *(
-        operand and operand.tensor(device) for operand in (case.weights, case.mask)
+    weights, mask = (operand and operand.tensor(device) for operand in (case.weights, case.mask))
+    return (
+        [operand.tensor(device) for operand in case.inputs],
+        weights,
+        mask,
+        case.by and case.by.on(case.kind, device),
     )
 
 
-def _call(case, inputs, weights, mask, out):
+def _call(case, inputs, weights, mask, by, out):
     function, options = case.kind.function, case.options
     if function == "ExactSum":
         return cute_vsum.ExactSum(inputs[0].device).add(*inputs).result(case.kind.result)
-    extras = {name: value for name, value in (("weights", weights), ("where", mask)) if value is not None}
+    extras = {
+        name: value
+        for name, value in (("weights", weights), ("where", mask), ("by", by))
+        if value is not None
+    }
     call = getattr(cute_vsum, "norm" if function == "norm_all" else function)
     return call(inputs if case.kind.is_list else inputs[0], out, dtype=case.kind.result, **options, **extras)
 
@@ -94,7 +105,7 @@ def _checked_call(case, operands, device):
     call = _call
     if case.mode == "compiled" and case.kind.function != "ExactSum":
         torch.compiler.reset()
-        bare = case._replace(inputs=None, weights=None, mask=None)
+        bare = case._replace(inputs=None, weights=None, mask=None, by=None)
         call = torch.compile(lambda _, *tensors: _call(bare, *tensors), backend="aot_eager", fullgraph=True)
     with Watcher() if case.mode == "dispatch" else contextlib.nullcontext():
         result = call(None if call is not _call else case, *operands, out)
@@ -109,7 +120,7 @@ def _checked_call(case, operands, device):
 
 
 def _check_gradients(case, operands):
-    inputs, weights, mask = operands
+    inputs, weights, mask, by = operands
     wide_inputs, wide_weights = reference.wide_operands(case)
     ours, theirs = [*inputs, weights], [*wide_inputs, wide_weights]
     chosen = [
@@ -121,12 +132,14 @@ def _check_gradients(case, operands):
         return
     for index in chosen:
         ours[index], theirs[index] = ours[index].detach().requires_grad_(), theirs[index].requires_grad_()
-    result = _call(case, ours[:-1], ours[-1], mask, None)
+    result = _call(case, ours[:-1], ours[-1], mask, by, None)
     expected, sizes = reference.in_float64(case, (theirs[:-1], theirs[-1]))
     if (sizes == math.inf).any():
         return
     upstream = oracle.small_integers(result.numel()).view(result.shape) / 4
-    found = torch.autograd.grad(result, [ours[i] for i in chosen], upstream.to(result))
+    slab = random.Random(result.numel()).choice([slabs.SLAB_ELEMENTS, max(inputs[0].numel() // 5, 1)])
+    with mock.patch.object(slabs, "SLAB_ELEMENTS", slab):
+        found = torch.autograd.grad(result, [ours[i] for i in chosen], upstream.to(result))
     wanted = torch.autograd.grad(expected, [theirs[i] for i in chosen], upstream.to(expected))
     for index, got, want in zip(chosen, found, wanted, strict=True):
         info = torch.finfo(got.dtype)

@@ -35,7 +35,7 @@ def imports():
 
 
 def test_public_names():
-    assert cute_vsum.__all__ == ["ExactSum", "mean", "norm", "reduce", "reduce_all"]
+    assert cute_vsum.__all__ == ["ExactSum", "Groups", "mean", "norm", "reduce", "reduce_all"]
 
 
 def test_layers():

@@ -229,3 +229,12 @@ def test_zeros_without_memory(device):
     zeros = torch._efficientzerotensor((4, 3), device=device)
     assert reduce(zeros, dim=0).tolist() == [0, 0, 0]
     assert reduce_all([zeros, zeros + 1]).item() == 12
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+def test_a_gradient_of_squares_overflows_only_if_it_is_too_large(device, dtype):
+    largest = torch.finfo(dtype).max
+    x = torch.tensor([2.0**-100, 0, largest], dtype=dtype, device=device, requires_grad=True)
+    upstream = x.new_tensor([largest, largest, 2.0**-100])
+    (gradient,) = torch.autograd.grad(reduce(x[:, None], dim=1, transform="square"), x, upstream)
+    assert gradient.tolist() == [largest * 2.0**-99, 0, largest * 2.0**-99]

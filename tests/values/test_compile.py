@@ -133,7 +133,7 @@ def test_opcheck(device, dim, transform):
 
 
 def test_schemas_that_exported_programs_store():
-    names = "reduce", "reduce_all", "reduce_terms", "reduce_list"
+    names = "reduce", "reduce_all", "reduce_terms", "reduce_list", "reduce_groups", "sort_index"
     assert [str(getattr(torch.ops.cute_vsum, name).default._schema) for name in names] == [
         "cute_vsum::reduce(Tensor tensor, int[]? dim, bool keepdim, ScalarType dtype, str precision, "
         "str strategy, str? transform) -> Tensor",
@@ -143,6 +143,10 @@ def test_schemas_that_exported_programs_store():
         "float? empty) -> (Tensor, Tensor)",
         "cute_vsum::reduce_list(Tensor[] tensors, ScalarType dtype, str precision, str? transform, str sink, "
         "bool each) -> (Tensor, Tensor)",
+        "cute_vsum::reduce_groups(Tensor tensor, Tensor? weights, Tensor? where, Tensor labels, SymInt? size, "
+        "Tensor? order, Tensor? offsets, int dim, ScalarType dtype, str precision, str? transform, "
+        "bool ignore_nan, str sink, float? empty) -> (Tensor, Tensor)",
+        "cute_vsum::sort_index(Tensor index, SymInt size) -> (Tensor, Tensor)",
     ]
 
 
@@ -224,3 +228,28 @@ def test_forward_mode_inside_a_whole_graph(device, function):
 
     compiled = torch.compile(tangent, backend="aot_eager", fullgraph=True)
     assert compiled(torch.tensor([3.0, 4], device=device)).item() == (5 if function is norm else 50)
+
+
+def test_sizes_that_depend_on_data(device):
+    def dot(x, weights):
+        return reduce(x[x > 0], weights=weights[weights > 0])
+
+    x = torch.tensor([1.0, -2, 3, 4], device=device, requires_grad=True)
+    weights = torch.tensor([5.0, 6, 7, -8], device=device, requires_grad=True)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        total = torch.compile(dot, backend="aot_eager", fullgraph=True)(x, weights)
+    assert total.item() == 51
+    assert [gradient.tolist() for gradient in torch.autograd.grad(total, (x, weights))] == [
+        [5, 0, 6, 7],
+        [1, 3, 4, 0],
+    ]
+
+
+def test_a_symbolic_size_as_the_mean_of_nothing(device):
+    class Mean(torch.nn.Module):
+        def forward(self, x):
+            return mean(x, where=x > 1, empty=x.shape[0])
+
+    x = torch.ones(5, device=device)
+    program = torch.export.export(Mean(), (x,), dynamic_shapes=({0: torch.export.Dim.AUTO},), strict=False)
+    assert program.module()(x).item() == 5

@@ -54,7 +54,7 @@ def add(spec: KernelSpec, column: Column, packet: Packet) -> Column:
             for piece in terms.exact_pieces(product):
                 _add_to_limbs(spec, cells, piece)
             if not spec.problem.term.is_integer:
-                specials[channel] += _scaled_down(product)
+                specials[channel] += scaled_down(product)
     return Column(column.cells, tuple(specials))
 
 
@@ -75,6 +75,12 @@ def settle(spec: KernelSpec, column: Column) -> Column:
     return column
 
 
+def make_room(spec: KernelSpec, column: Column) -> None:
+    """Pass the limbs' carries up, so that they can take as many additions again."""
+    for channel in range(spec.problem.channels):
+        _settle_limbs(spec, _channel(spec, column.cells, channel))
+
+
 def add_settled(spec: KernelSpec, column: Column, channel: int, value: Float64) -> None:
     """Add a finite sum of terms to a settled column, in pieces of one digit."""
     cells = column.cells + channel * spec.channel_words * spec.max_threads
@@ -87,6 +93,24 @@ def add_settled(spec: KernelSpec, column: Column, channel: int, value: Float64) 
     for step, piece in enumerate(pieces):
         cell = cells + ((position >> 5) + step) * spec.max_threads
         cell[0] = cell[0] + piece
+
+
+def scaled_down(product: Product) -> Float64:
+    """Return the product, made so small that finite ones cannot add up to an infinity."""
+    value = Float64(2.0**-64)
+    for factor in product:
+        value *= factor.widened(Float64)
+    return value
+
+
+def in_two_limbs(spec: KernelSpec, value: Float64) -> tuple[Int32, Int64, Int64]:
+    """Return a row of `spec.limbs`, and what the value adds to it and to the next."""
+    mantissa, position = _mantissa_and_position(value)
+    shift = position & (LIMB_BITS - 1)
+    row = (position >> 5) - spec.limbs.start
+    if spec.limbs.start > 0:  # zeros and infinities fall outside the rows in use
+        row = cutlass.min(cutlass.max(row, 0), len(spec.limbs) - 2)
+    return row, Int64(Uint32(mantissa) << Uint32(shift)), mantissa >> Int64(LIMB_BITS - shift)
 
 
 def _channel(spec: KernelSpec, cells: cute.Pointer, channel: int) -> cute.Pointer:
@@ -115,14 +139,6 @@ def _settle_bins(spec: KernelSpec, cells: cute.Pointer, settled: cute.Pointer, t
         settled[row * spec.max_threads], carry = limbs.split(carry)
 
 
-def _scaled_down(product: Product) -> Float64:
-    """Return the product, made so small that finite ones cannot add up to an infinity."""
-    value = Float64(2.0**-64)
-    for factor in product:
-        value *= factor.widened(Float64)
-    return value
-
-
 @cute.jit
 def _clear_limbs(spec: Constexpr[KernelSpec], cells: cute.Pointer) -> None:
     for row in cutlass.range(len(spec.limbs), unroll=4):
@@ -138,15 +154,9 @@ def _mantissa_and_position(value: Float64) -> tuple[Int64, Int32]:
 
 
 def _add_to_limbs(spec: KernelSpec, cells: cute.Pointer, value: Float64) -> None:
-    mantissa, position = _mantissa_and_position(value)
-    shift = position & (LIMB_BITS - 1)
-    row = (position >> 5) - spec.limbs.start
-    if spec.limbs.start > 0:  # zeros and infinities fall outside the rows in use
-        row = cutlass.min(cutlass.max(row, 0), len(spec.limbs) - 2)
+    row, low, high = in_two_limbs(spec, value)
     cell = cells + row * spec.max_threads
-    low, high = cell[0], cell[spec.max_threads]
-    cell[0] = low + Int64(Uint32(mantissa) << Uint32(shift))
-    cell[spec.max_threads] = high + (mantissa >> Int64(LIMB_BITS - shift))
+    cell[0], cell[spec.max_threads] = cell[0] + low, cell[spec.max_threads] + high
 
 
 @cute.jit

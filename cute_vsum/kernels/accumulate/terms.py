@@ -1,6 +1,7 @@
 """Turns a packet into the products that `plan.terms.Term` stands for, not yet widened or multiplied."""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Float64, Int32, Uint32, Uint64, select_
@@ -57,6 +58,11 @@ def exact_pieces(product: Product) -> list[Float64]:
     """Return float64 values that add up to a finite product."""
     factors = [(factor.type, [factor.base(half) for half in _halves(factor)]) for factor in product]
     return fixed_point.exact_pieces(factors, arithmetic.multiply, arithmetic.rounding_error)
+
+
+def rounded(product: Product) -> Float64:
+    """The weight comes first: a square that overflowed would make NaN of a zero one."""
+    return reduce(arithmetic.multiply, (factor.widened(Float64) for factor in reversed(product)))
 
 
 def _halves(factor: Factor) -> list[Float64]:

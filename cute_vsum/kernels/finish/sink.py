@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Boolean, Constexpr, Float32, Float64, Int64, Uint64, cute, select_
 
+from cute_vsum.kernels.finish import repair
 from cute_vsum.kernels.primitives import limbs, memory, rounding
 from cute_vsum.kernels.primitives.limbs import Leading
 from cute_vsum.kernels.primitives.memory import Words
 from cute_vsum.plan import dtypes
 from cute_vsum.plan.dtypes import TYPES
-from cute_vsum.plan.spec import PACKET_BYTES, UNDECIDED_WORD, KernelSpec
+from cute_vsum.plan.spec import PACKET_BYTES, KernelSpec
 
 Bounds = list[tuple[Any, ...]]  # for each channel, its total or two values that it lies between
 
@@ -99,7 +100,7 @@ def store(
             _store_if(target.divisors != 0, cell, dtype(result.divisor))
     undecided = reduce(or_, (result.undecided for result in results))
     if spec.is_bounds and spec.fallback is None:
-        _ask_for_repair(target.scratch, undecided)
+        repair.ask(target.scratch, undecided)
     return undecided
 
 
@@ -129,7 +130,7 @@ def _outcome(spec: KernelSpec, totals: list[Any], target: Target) -> Outcome:
         values = [
             Float64(select_(divisor == 0, empty, mean)) for mean, empty in zip(means, empties, strict=False)
         ]
-        return Outcome(values, divisor if problem.sums_divisor else None)
+        return Outcome(values, divisor if problem.has_divisors else None)
     return Outcome(totals, None)
 
 
@@ -167,14 +168,6 @@ def _mark(spec: KernelSpec) -> Any:
     """Return a NaN that no result has."""
     scalar = spec.problem.result_scalar
     return memory.UNSIGNED[TYPES[scalar].size](rounding.NAN_BITS[scalar] | 1)
-
-
-@cute.jit
-def _ask_for_repair(scratch: Int64, undecided: Boolean) -> None:
-    if undecided:
-        flag = memory.pointer(Int64, scratch) + UNDECIDED_WORD
-        if flag[0] == 0:  # a cached look spares the word a store from every output
-            memory.store_coherent(flag, Int64(1))
 
 
 def _result_pointer(spec: KernelSpec, target: Target, output: Int64) -> cute.Pointer:

@@ -4,31 +4,30 @@ A member adds the same packets in the same order wherever they lie, so a row's s
 its alignment.
 """
 
-from itertools import pairwise
-from operator import mul
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Constexpr, Int32, Int64, Uint32, cute, select_
+from cutlass import Boolean, Constexpr, Int32, Int64, cute, select_
 
 from cute_vsum.kernels.load import packets
+from cute_vsum.kernels.load.axes import (
+    Axes,
+    corrections,
+    flattened,
+    in_bytes,
+    in_packets,
+    index_type,
+    offsets_at,
+    plus,
+    times,
+    volume,
+)
 from cute_vsum.kernels.load.packets import Add, Addresses, Packet, Sizes
 from cute_vsum.kernels.load.place import Place
-from cute_vsum.kernels.primitives.arithmetic import Divisor, divide, divisor_of
+from cute_vsum.kernels.primitives.arithmetic import Divisor, divide, divide_with_remainder, divisor_of
 from cute_vsum.plan import grids
 from cute_vsum.plan.grids import Grid, StridedTile
 from cute_vsum.plan.spec import KernelSpec
-
-
-class Axes(NamedTuple):
-    """Turns a flat index into offsets, with no remainders to take.
-
-    The index times `steps[0]` runs on along the first axis. Each time that it passes an axis's end, the
-    next of `steps` corrects for that. Operands' steps are in bytes, and the output's in elements.
-    """
-
-    extents: tuple[Divisor, ...]  # of all but the last axis
-    steps: tuple[Addresses, ...]
 
 
 class Views(NamedTuple):
@@ -60,27 +59,24 @@ def describe(
     spec: KernelSpec, tile: StridedTile, addresses: Addresses, sizes: Sizes
 ) -> tuple[Grid, Views, Int64]:
     """`for_tiles` completes the geometry for each launch."""
-    units = (1, *spec.operand_bytes, 1)
-    axes = [
-        list(map(mul, sizes[first : first + len(units)], units)) for first in range(0, len(sizes), len(units))
-    ]
+    axes = in_bytes(spec, sizes)
     kept, summed = axes[: spec.kept_rank], [axis[:-1] for axis in axes[spec.kept_rank :]]
-    count = _volume(summed)
+    count = volume(summed)
 
     columns = spec.mapping == "columns"
     packed = kept if columns else summed
     extent, *item_strides = packed[0]
-    packed[0] = [grids.ceil_div(extent, spec.items), *(stride * spec.items for stride in item_strides)]
-    grid = grids.strided_grid(spec, tile, _volume(kept), _volume(summed), cutlass.min, cutlass.max)
-    index, excess = Int64 if spec.wide else Int32, packed[0][0] * spec.items - extent
+    packed[0] = in_packets(spec, packed[0])
+    grid = grids.strided_grid(spec, tile, volume(kept), volume(summed), cutlass.min, cutlass.max)
+    index, excess = index_type(spec), packed[0][0] * spec.items - extent
     views = Views(
         addresses,
-        _flattened(kept),
-        _flattened(summed),
+        flattened(kept),
+        flattened(summed),
         tuple(item_strides),
-        index(_volume(kept)),
+        index(volume(kept)),
         index(0),
-        index(_volume(summed)),
+        index(volume(summed)),
         index(grid.share),
         Int32(grid.teams),
         Int32(tile.members),
@@ -103,27 +99,27 @@ def for_tiles(views: Views, first: Int64, tiles: Int64) -> Views:
 def locate(spec: KernelSpec, views: Views, block: Int32) -> tuple[Place, Walk]:
     thread = cute.arch.thread_idx()[0]
     if spec.mapping == "columns":
-        member, team = _divmod(thread, views.neighbours)
+        member, team = divide_with_remainder(thread, views.neighbours)
     else:
-        team, member = _divmod(thread, views.neighbours)
+        team, member = divide_with_remainder(thread, views.neighbours)
     # The last splits come last, so they wait only for earlier blocks, and seldom for long.
-    split, tile = _divmod(block, views.tiles)
+    split, tile = divide_with_remainder(block, views.tiles)
     exists, (*offsets, output) = find_output(spec, views, tile, team)
     active = exists & (member < views.members)
     in_tile = thread, member, views.members, team, views.teams
     place = Place(*in_tile, tile, split, views.splits, tile * views.splits, active, output)
-    return place, Walk(views, _sum(views.addresses, offsets))
+    return place, Walk(views, plus(views.addresses, offsets))
 
 
 def find_output(spec: KernelSpec, views: Views, tile: Int32, team: Int32) -> tuple[Boolean, Addresses]:
     """Tell whether a team has an output, and return its offset in each operand and in the output."""
     dtype = views.outputs.dtype
     index = views.first_output + dtype(tile) * dtype(views.teams) + dtype(team)
-    offsets = _sum(_times(index, views.kept.steps[0]), *_corrections(views.kept, index))
+    offsets = offsets_at(views.kept, index)
     if spec.has_overlaps:
         run = views.kept.extents[0]
         is_last = divide(index + 1, run) != divide(index, run)
-        offsets = _sum(offsets, [Int64(select_(is_last, -back, Int64(0))) for back in views.overlap])
+        offsets = plus(offsets, [Int64(select_(is_last, -back, Int64(0))) for back in views.overlap])
     return (team < views.teams) & (index < views.outputs), offsets
 
 
@@ -147,45 +143,12 @@ def add_walk(
 def _read_batch(spec: KernelSpec, walk: Walk, index: Any, end: Any) -> list[Packet]:
     views = walk.views
     members = index.dtype(views.members)
-    straight = _sum(walk.addresses, _times(index, views.summed.steps[0]))
-    step = _times(members, views.summed.steps[0])
+    straight = plus(walk.addresses, times(index, views.summed.steps[0]))
+    step = times(members, views.summed.steps[0])
     batch = []
     for load in range(spec.loads):
-        addresses = _sum(straight, *_corrections(views.summed, index + load * members))
+        addresses = plus(straight, *corrections(views.summed, index + load * members))
         present = load * members < end - index
         batch.append(packets.read(spec, addresses, views.item_strides[: len(addresses)], present, True))
-        straight = _sum(straight, step)
+        straight = plus(straight, step)
     return batch
-
-
-def _corrections(axes: Axes, index: Any) -> list[Addresses]:
-    corrections = []
-    for extent, step in zip(axes.extents, axes.steps[1:], strict=True):
-        index = divide(index, extent)
-        corrections.append(_times(index, step))
-    return corrections
-
-
-def _flattened(axes: list[list[Int64]]) -> Axes:
-    steps = [tuple(axes[0][1:])]
-    for (extent, *inner), (_, *outer) in pairwise(axes):
-        steps.append(tuple(stride - extent * passed for stride, passed in zip(outer, inner, strict=True)))
-    return Axes(tuple(divisor_of(axis[0]) for axis in axes[:-1]), tuple(steps))
-
-
-def _volume(axes: list[list[Int64]]) -> Int64:
-    return axes[0][0] * _volume(axes[1:]) if len(axes) > 1 else axes[0][0]
-
-
-def _divmod(index: Int32, divisor: Divisor) -> tuple[Int32, Int32]:
-    quotient = divide(index, divisor)
-    return quotient, index - quotient * Int32(divisor.value)
-
-
-def _times(index: Any, steps: Addresses) -> Addresses:
-    wide = index if index.dtype is Int64 else Int64(Uint32(index))
-    return tuple(wide * step for step in steps)
-
-
-def _sum(first: Any, *others: Any) -> Addresses:
-    return tuple(sum(rest, start) for start, *rest in zip(first, *others, strict=True))

@@ -28,6 +28,11 @@ def divide(index: Any, divisor: Divisor) -> Any:
     return Int32((Uint64(Uint32(index)) * Uint64(divisor.multiplier)) >> Uint64(divisor.shift))
 
 
+def divide_with_remainder(index: Any, divisor: Divisor) -> tuple[Any, Any]:
+    quotient = divide(index, divisor)
+    return quotient, index - quotient * index.dtype(divisor.value)
+
+
 def or_zero(condition: Boolean, value: Any) -> Any:
     """Select in the value's own width. The compiler would widen first, and delay loads to do it."""
     bits = Uint32 if value.dtype.width == 32 else Uint64

@@ -1,0 +1,28 @@
+"""The flag by which a sum by bounds asks the launch after it for a repair."""
+
+from cutlass import Boolean, Int64, cute
+
+from cute_vsum.kernels.primitives import memory
+from cute_vsum.plan.spec import REPAIR_TICKET_WORD, UNDECIDED_WORD
+
+
+@cute.jit
+def ask(scratch: Int64, undecided: Boolean) -> None:
+    if undecided:
+        flag = memory.pointer(Int64, scratch) + UNDECIDED_WORD
+        if flag[0] == 0:  # a cached look spares the word a store from every output
+            memory.store_coherent(flag, Int64(1))
+
+
+def is_asked(scratch: Int64) -> Boolean:
+    return memory.load_coherent(memory.pointer(Int64, scratch) + UNDECIDED_WORD, Boolean(True), Int64(0)) != 0
+
+
+@cute.jit
+def close(scratch: Int64, is_last_launch: Boolean) -> None:
+    """Every thread of the grid must call this. The last block lowers the flag."""
+    header = memory.pointer(Int64, scratch)
+    cute.arch.sync_threads()  # every warp must have seen the flag before it is lowered
+    if (cute.arch.thread_idx()[0] == 0) & is_last_launch:
+        if memory.arrive_last(header + REPAIR_TICKET_WORD, cute.arch.grid_dim()[0]):
+            header[UNDECIDED_WORD] = Int64(0)

@@ -1,0 +1,60 @@
+"""The rows and columns of a grouped sum's operands, and its offsets or index."""
+
+from typing import Any, NamedTuple
+
+from cutlass import Boolean, Int32, Int64
+
+from cute_vsum.kernels.load import axes, packets
+from cute_vsum.kernels.load.axes import Axes
+from cute_vsum.kernels.load.packets import Addresses, Packet, Sizes
+from cute_vsum.kernels.primitives import elements, memory
+from cute_vsum.plan.dtypes import TYPES
+from cute_vsum.plan.spec import KernelSpec
+
+
+class Operands(NamedTuple):
+    addresses: Addresses
+    row_strides: Addresses
+    item_strides: Addresses
+    columns: Axes  # counted in packets
+    packets: Any  # of columns; Int32 or Int64
+    group_stride: Int64  # in the output, as is the next
+    output_item_stride: Int64
+    labels: Int64
+    label_stride: Int64  # in bytes
+
+
+def describe(
+    spec: KernelSpec, addresses: Addresses, labels: Int64, stride: Int64, sizes: Sizes
+) -> tuple[Operands, Int64]:
+    """Also return the number of rows."""
+    (rows, *row_strides, group_stride), run, *others = axes.in_bytes(spec, sizes)
+    columns = [axes.in_packets(spec, run), *others]
+    operands = Operands(
+        addresses,
+        tuple(row_strides),
+        tuple(run[1:-1]),
+        axes.flattened(columns),
+        axes.index_type(spec)(axes.volume(columns)),
+        group_stride,
+        run[-1],
+        labels,
+        stride * TYPES[spec.labels].size,
+    )
+    return operands, rows
+
+
+def column_at(operands: Operands, column: Any) -> tuple[Addresses, Int64]:
+    """Return the addresses of a packet of columns in row 0, and its place in group 0's results."""
+    *offsets, output = axes.offsets_at(operands.columns, column)
+    return axes.plus(operands.addresses, offsets), output
+
+
+def read(spec: KernelSpec, operands: Operands, addresses: Addresses, present: Boolean) -> Packet:
+    return packets.read(spec, addresses, operands.item_strides, present, True)
+
+
+def load_label(spec: KernelSpec, operands: Operands, position: Any, present: Boolean) -> Int32 | Int64:
+    (offset,) = axes.times(position, (operands.label_stride,))
+    words = memory.load_words(operands.labels + offset, TYPES[spec.labels].size, present, False)
+    return elements.decode(spec.labels, words, 1, spec.arch)[0]

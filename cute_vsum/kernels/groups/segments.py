@@ -1,0 +1,247 @@
+"""Sums by offsets, of rows that lie in order or that a sort has put in order.
+
+A warp's *task* is up to 32 packets of columns, of one node or of a *bundle* of neighbouring groups. No
+warp waits for another, and none reads more than a few nodes' worth, however long a group is.
+"""
+
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Boolean, Constexpr, Float64, Int32, Int64, Uint32, cute, select_
+
+from cute_vsum.kernels import arguments, launch
+from cute_vsum.kernels.accumulate import registers
+from cute_vsum.kernels.arguments import Arguments
+from cute_vsum.kernels.finish import fixed_point as finish_fixed_point
+from cute_vsum.kernels.finish import repair, sink
+from cute_vsum.kernels.finish.sink import Target
+from cute_vsum.kernels.groups import nodes, operands, stretch
+from cute_vsum.kernels.groups.stretch import Team, Tree
+from cute_vsum.kernels.load import axes
+from cute_vsum.kernels.primitives import control
+from cute_vsum.kernels.primitives.arithmetic import Divisor, divide_with_remainder, divisor_of
+from cute_vsum.plan.grids import ceil_div
+from cute_vsum.plan.groups import BAD_INDEX, BAD_OFFSETS, LOG_WARP_THREADS
+from cute_vsum.plan.spec import WARP_THREADS, KernelSpec
+
+
+class Deal(NamedTuple):
+    """How tasks are dealt to warps, and a warp to its task. `plan.grids.SegmentTile` explains the fields."""
+
+    groups: Any  # Int32 or Int64
+    tiles: Divisor  # of columns
+    log_lanes: Int32
+    log_members: Int32
+    short_rows: Int32
+
+
+@cute.jit
+def launch_segments(spec: Constexpr[KernelSpec], *values: Any) -> None:
+    given = arguments.read(spec, values)
+    tree, deal = _describe(spec, given)
+    index, tile = axes.index_type(spec), given.tile
+    level, first_node, log_span = Int32(0), Int64(0), tile.log_leaf
+    while Int64(tree.rows) >> log_span > 1:
+        count = Int64(tree.rows) >> log_span
+        tasks = count * deal.tiles.value
+        kernel = nodes_kernel(
+            spec,
+            tree._replace(levels=level),
+            deal,
+            given.target.scratch,
+            index(tasks),
+            first_node,
+            Int32(log_span),
+        )
+        _launch(spec, kernel, tasks, level, given)
+        level, first_node, log_span = level + 1, first_node + count, log_span + tile.log_fan
+    bundle = Int64(WARP_THREADS) >> (tile.log_lanes + tile.log_members)
+    tasks = (
+        cutlass.max(ceil_div(Int64(deal.groups), bundle), 1) * deal.tiles.value
+    )  # even no groups are checked
+    _launch(
+        spec,
+        groups_kernel(spec, tree._replace(levels=level), deal, given.target, index(tasks)),
+        tasks,
+        level,
+        given,
+    )
+
+
+@cute.kernel
+def nodes_kernel(
+    spec: Constexpr[KernelSpec],
+    tree: Tree,
+    deal: Deal,
+    scratch: Int64,
+    tasks: Any,
+    first_node: Int64,
+    log_span: Int32,
+) -> None:
+    """Sum those nodes of one level that lie within a group. No other is ever read."""
+    control.let_next_launch_start(spec.arch)
+    control.wait_for_earlier_launch(spec.arch)
+    if _has_work(spec, scratch):
+        task = _first_task(spec)
+        while task < tasks:
+            node, tile = divide_with_remainder(task, deal.tiles)
+            begin, end = node << node.dtype(log_span), (node + 1) << node.dtype(log_span)
+            if _is_within_a_group(spec, tree, deal, Int64(begin), Int64(end)):
+                team, exists, _ = _team(tree, deal, tile, LOG_WARP_THREADS - deal.log_lanes)
+                state = stretch.team_total(spec, tree, team, begin, end.dtype(select_(exists, end, begin)))
+                if exists & (team.member == 0):
+                    words = stretch.node_words(spec, tree, first_node + Int64(node), team.column)
+                    nodes.store(spec, state, words, Int64(tree.operands.packets))
+            task += _warps(spec)
+
+
+@cute.kernel
+def groups_kernel(spec: Constexpr[KernelSpec], tree: Tree, deal: Deal, target: Target, tasks: Any) -> None:
+    if cutlass.const_expr(spec.has_sequel):
+        control.let_next_launch_start(spec.arch)
+    # Other blocks wait only when they come to a node. This one keeps the launches ending in order.
+    if Boolean(spec.is_repair) | (cute.arch.block_idx()[0] == cute.arch.grid_dim()[0] - 1):
+        control.wait_for_earlier_launch(spec.arch)
+    if _has_work(spec, target.scratch):
+        task = _first_task(spec)
+        if cutlass.const_expr(spec.mapping == "sorted"):
+            if task == 0:
+                last = operands.load_label(spec, tree.operands, deal.groups, Boolean(True))
+                control.fail_unless(Int64(last) == Int64(tree.rows), BAD_INDEX)
+        while task < tasks:
+            _sum_bundle(spec, tree, deal, target, task)
+            task += _warps(spec)
+        if cutlass.const_expr(spec.is_repair):
+            repair.close(target.scratch, Boolean(True))
+
+
+def _describe(spec: KernelSpec, given: Arguments) -> tuple[Tree, Deal]:
+    offsets, stride, order, nodes, groups, *sizes = given.sizes
+    described, rows = operands.describe(spec, given.addresses, offsets, stride, tuple(sizes))
+    index, tile = axes.index_type(spec), given.tile
+    tiles = divisor_of(ceil_div(Int64(described.packets), Int64(1) << tile.log_lanes))
+    tree = Tree(described, index(rows), order, nodes, Int32(0), Int32(tile.log_leaf), Int32(tile.log_fan))
+    return tree, Deal(index(groups), tiles, *map(Int32, (tile.log_lanes, tile.log_members, tile.short_rows)))
+
+
+def _launch(spec: KernelSpec, kernel: Any, tasks: Int64, level: Int32, given: Arguments) -> None:
+    blocks = cutlass.min(ceil_div(tasks, spec.max_threads // WARP_THREADS), given.tile.most_blocks)
+    launch.start(spec, kernel, blocks, spec.max_threads, given.stream, Boolean(spec.is_repair) | (level > 0))
+
+
+def _has_work(spec: KernelSpec, scratch: Int64) -> Boolean:
+    return repair.is_asked(scratch) if spec.is_repair else Boolean(True)
+
+
+def _first_task(spec: KernelSpec) -> Any:
+    index, warps = axes.index_type(spec), spec.max_threads // WARP_THREADS
+    return index(cute.arch.block_idx()[0]) * warps + index(cute.arch.thread_idx()[0] >> LOG_WARP_THREADS)
+
+
+def _warps(spec: KernelSpec) -> Any:
+    return axes.index_type(spec)(cute.arch.grid_dim()[0]) * (spec.max_threads // WARP_THREADS)
+
+
+def _lane() -> Int32:
+    return cute.arch.thread_idx()[0] & (WARP_THREADS - 1)
+
+
+def _team(tree: Tree, deal: Deal, tile: Any, log_members: Int32) -> tuple[Team, Boolean, Int64]:
+    """Also tell whether the thread's column exists, and return its place in group 0's results."""
+    lanes, members = Int32(1) << deal.log_lanes, Int32(1) << log_members
+    column = (tile << tile.dtype(deal.log_lanes)) + tile.dtype(_lane() & (lanes - 1))
+    addresses, output = operands.column_at(tree.operands, column)
+    team = Team(column, addresses, (_lane() >> deal.log_lanes) & (members - 1), members, lanes)
+    return team, column < tree.operands.packets, output
+
+
+@cute.jit
+def _is_within_a_group(
+    spec: Constexpr[KernelSpec], tree: Tree, deal: Deal, begin: Int64, end: Int64
+) -> Boolean:
+    """The warp narrows the offsets down, 32 ways at a time, until it finds one between the two rows."""
+    dtype = deal.groups.dtype
+    low, high, lane = dtype(0), deal.groups, dtype(_lane())
+    is_within, is_open = high > 0, high > 0
+    while is_open:
+        step = ceil_div(high - low, WARP_THREADS - 1)
+        offset = Int64(
+            operands.load_label(spec, tree.operands, cutlass.min(low + lane * step, high), Boolean(True))
+        )
+        before = cute.arch.popc(cute.arch.vote_ballot_sync(offset <= begin))
+        after = cute.arch.popc(cute.arch.vote_ballot_sync(offset >= end))
+        is_within = (before > 0) & (after > 0) & (before + after == WARP_THREADS)
+        low = cutlass.min(low + dtype(before - 1) * step, high)
+        high = cutlass.min(low + step, high)
+        is_open = is_within & (step > 1)
+    return is_within
+
+
+@cute.jit
+def _sum_bundle(spec: Constexpr[KernelSpec], tree: Tree, deal: Deal, target: Target, task: Any) -> None:
+    """Each team sums its own group if that is short. Then the whole warp takes the long ones in turn."""
+    bundle, tile = divide_with_remainder(task, deal.tiles)
+    log_team_lanes = deal.log_lanes + deal.log_members
+    first_group = bundle << bundle.dtype(LOG_WARP_THREADS - log_team_lanes)
+    own, log_members = _lane() >> log_team_lanes, deal.log_members
+    put_off, is_open = Uint32(0), Boolean(True)  # a bit for each lane whose group is still to come
+    while is_open:
+        group = first_group + bundle.dtype(own)
+        put_off |= _sum_group(spec, tree, deal, target, tile, group, log_members)
+        is_open = put_off != 0
+        own = Int32(cute.arch.popc((put_off - 1) & ~put_off)) >> log_team_lanes
+        put_off &= Uint32(Int64(-1) << Int64((own + 1) << log_team_lanes))
+        log_members = LOG_WARP_THREADS - deal.log_lanes
+
+
+@cute.jit
+def _sum_group(
+    spec: Constexpr[KernelSpec],
+    tree: Tree,
+    deal: Deal,
+    target: Target,
+    tile: Any,
+    group: Any,
+    log_members: Int32,
+) -> Uint32:
+    """Return the lanes whose group is too long for so few members."""
+    team, exists, output = _team(tree, deal, tile, log_members)
+    output += Int64(group) * tree.operands.group_stride
+    begin, end = _rows_of(spec, tree, deal, group)
+    is_wanted = exists & (group < deal.groups)
+    if cutlass.const_expr(spec.is_repair):
+        is_wanted = sink.is_marked(spec, sink.peek(spec, target, output, is_wanted))
+    is_long = (
+        is_wanted & (end - begin > end.dtype(deal.short_rows)) & (team.members * team.nearest < WARP_THREADS)
+    )
+    is_wanted &= cutlass.not_(is_long)
+    if cute.arch.vote_any_sync(is_wanted):
+        state = stretch.team_total(spec, tree, team, begin, end.dtype(select_(is_wanted, end, begin)))
+        if is_wanted & (team.member == 0):
+            _deliver(
+                spec,
+                state,
+                target._replace(count=Float64(end - begin)),
+                output,
+                tree.operands.output_item_stride,
+            )
+    return Uint32(cute.arch.vote_ballot_sync(is_long))
+
+
+def _rows_of(spec: KernelSpec, tree: Tree, deal: Deal, group: Any) -> tuple[Any, Any]:
+    begin, end = (
+        operands.load_label(spec, tree.operands, cutlass.min(position, deal.groups), Boolean(True))
+        for position in (group, group + 1)
+    )
+    is_sound = (begin >= 0) & (begin <= end) & (Int64(end) <= Int64(tree.rows))
+    control.fail_unless(is_sound, BAD_OFFSETS)
+    dtype = tree.rows.dtype
+    return dtype(begin), dtype(end)
+
+
+def _deliver(spec: KernelSpec, state: Any, target: Target, output: Int64, stride: Int64) -> None:
+    if spec.is_fixed_point:
+        results = [sink.result_of_limbs(spec, finish_fixed_point.read_totals(spec, state.cells), target)]
+    else:
+        results = sink.results_of_bounds(spec, [registers.bounds(spec, sums) for sums in state], target)
+    sink.store(spec, results, target, output, stride)

@@ -1,0 +1,156 @@
+"""Sums a stretch of rows: the nodes that lie within it, and the rows at its ragged ends."""
+
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Boolean, Constexpr, Int32, Int64, cute, select_
+
+from cute_vsum.kernels.accumulate import fixed_point, registers
+from cute_vsum.kernels.groups import nodes, operands
+from cute_vsum.kernels.groups.operands import Operands
+from cute_vsum.kernels.load import axes, packets
+from cute_vsum.kernels.load.packets import Addresses, Packet
+from cute_vsum.kernels.primitives import control, memory
+from cute_vsum.plan.spec import KernelSpec
+
+
+class Tree(NamedTuple):
+    """The rows and the levels of nodes above them. A level's nodes follow those of the level below."""
+
+    operands: Operands
+    rows: Any  # Int32 or Int64
+    order: Int64  # the row at each position, if they were sorted
+    nodes: Int64
+    levels: Int32  # that are ready
+    log_leaf: Int32
+    log_fan: Int32
+
+
+class Team(NamedTuple):
+    """A thread's place among the lanes that sum one packet of columns over one stretch."""
+
+    column: Any
+    addresses: Addresses  # of the column in row 0
+    member: Int32
+    members: Int32
+    nearest: Int32  # the lanes from one member to the next
+
+
+class Cut(NamedTuple):
+    """A stretch's ragged ends, and the nodes of the next level that cover the rest."""
+
+    head_end: Any
+    tail_begin: Any
+    inner_begin: Any
+    inner_end: Any
+
+
+@cute.jit
+def team_total(spec: Constexpr[KernelSpec], tree: Tree, team: Team, begin: Any, end: Any) -> Any:
+    """Return the settled sum. The whole warp must call this, and a thread with no work gives no rows."""
+    accumulator = fixed_point if spec.is_fixed_point else registers
+    cut = _cut(begin, end, tree.log_leaf, tree.levels > 0)
+    state = accumulator.settle(
+        spec, _add_ends(spec, _add_rows, accumulator.start(spec), tree, team, begin, end, cut)
+    )
+    first_node, level_nodes, level = Int64(0), Int64(tree.rows) >> Int64(tree.log_leaf), Int32(1)
+    while cute.arch.vote_any_sync(cut.inner_begin < cut.inner_end):
+        control.wait_for_earlier_launch(spec.arch)
+        begin, end = cut.inner_begin, cut.inner_end
+        cut = _cut(begin, end, tree.log_fan, tree.levels > level)
+        state = _add_ends(spec, _add_nodes, state, at_node(spec, tree, first_node), team, begin, end, cut)
+        first_node, level_nodes, level = (
+            first_node + level_nodes,
+            level_nodes >> Int64(tree.log_fan),
+            level + 1,
+        )
+    return nodes.team_sum(spec, state, team.nearest, team.members)
+
+
+def at_node(spec: KernelSpec, tree: Tree, node: Int64) -> Tree:
+    """Return the tree with its nodes counted from this one."""
+    return tree._replace(nodes=tree.nodes + node * (Int64(tree.operands.packets) * (8 * spec.node_words)))
+
+
+def node_words(spec: KernelSpec, tree: Tree, node: Any, column: Any) -> cute.Pointer:
+    """Return a node's first word. Each word has the columns side by side."""
+    return memory.pointer(Int64, at_node(spec, tree, Int64(node)).nodes) + Int64(column)
+
+
+def _cut(begin: Any, end: Any, log_span: Int32, has_nodes: Boolean) -> Cut:
+    dtype = begin.dtype
+    shift = dtype(log_span)
+    first, last = (begin + ((dtype(1) << shift) - 1)) >> shift, end >> shift
+    is_cut = has_nodes & (first < last)
+    pairs = (first << shift, end), (last << shift, end), (first, dtype(0)), (last, dtype(0))
+    return Cut(*(dtype(select_(is_cut, *pair)) for pair in pairs))
+
+
+@cute.jit
+def _add_ends(
+    spec: Constexpr[KernelSpec],
+    add: Constexpr[Any],
+    state: Any,
+    tree: Tree,
+    team: Team,
+    begin: Any,
+    end: Any,
+    cut: Cut,
+) -> Any:
+    count, next_count = Int32(cut.head_end - begin), Int32(end - cut.tail_begin)
+    while cute.arch.vote_any_sync((count | next_count) != 0):
+        state = add(spec, state, tree, team, begin, count)
+        begin, count, next_count = cut.tail_begin, next_count, Int32(0)
+    return state
+
+
+@cute.jit
+def _add_rows(
+    spec: Constexpr[KernelSpec], state: Any, tree: Tree, team: Team, first: Any, count: Int32
+) -> Any:
+    accumulator = fixed_point if spec.is_fixed_point else registers
+    position, left, batches = first + first.dtype(team.member), count - team.member, Int32(0)
+    while cute.arch.vote_any_sync(left > 0):
+        state = packets.add_batch(spec, accumulator.add, state, _read_batch(spec, tree, team, position, left))
+        position += first.dtype(team.members * spec.loads)
+        left -= team.members * spec.loads
+        if cutlass.const_expr(spec.accumulator == "limbs"):
+            batches += 1
+            if batches == spec.most_packets // (2 * spec.loads):  # half, as a stretch has two ends
+                fixed_point.make_room(spec, state)
+                batches = Int32(0)
+    return state
+
+
+def _read_batch(spec: KernelSpec, tree: Tree, team: Team, position: Any, left: Int32) -> list[Packet]:
+    strides = tree.operands.row_strides
+    present = [load * team.members < left for load in range(spec.loads)]
+    if spec.mapping == "sorted":  # a row's number is the low half of its word
+        words = [
+            tree.order + 8 * Int64(position) + Int64(8 * load * team.members) for load in range(spec.loads)
+        ]
+        rows = [memory.load_words(word, 4, flag, False)[0] for word, flag in zip(words, present, strict=True)]
+        places = [axes.plus(team.addresses, axes.times(row, strides)) for row in rows]
+    else:
+        places, step = (
+            [axes.plus(team.addresses, axes.times(position, strides))],
+            axes.times(team.members, strides),
+        )
+        for _ in range(spec.loads - 1):
+            places.append(axes.plus(places[-1], step))
+    return [operands.read(spec, tree.operands, *pair) for pair in zip(places, present, strict=True)]
+
+
+@cute.jit
+def _add_nodes(
+    spec: Constexpr[KernelSpec], state: Any, tree: Tree, team: Team, first: Any, count: Int32
+) -> Any:
+    index = team.member
+    while cute.arch.vote_any_sync(index < count):
+        indices = [index + step * team.members for step in range(nodes.batch_size(spec))]
+        slots = [
+            (node_words(spec, tree, first + first.dtype(own), team.column), own < count) for own in indices
+        ]
+        state = nodes.add(spec, state, slots, Int64(tree.operands.packets))
+        index += nodes.batch_size(spec) * team.members
+    return state

@@ -1,0 +1,207 @@
+"""Plans for sums by groups. docs/architecture.md explains the two ways.
+
+A *row* is a position along the grouped dimension, and a *column* a position in all the others.
+"""
+
+from typing import Final, NamedTuple
+
+from cute_vsum.plan import tuning
+from cute_vsum.plan.grids import MAX_BLOCKS, ScatterTile, SegmentTile
+from cute_vsum.plan.layout import Axis
+from cute_vsum.plan.planner import Planner
+from cute_vsum.plan.problem import choose_accumulator, choose_bounds
+from cute_vsum.plan.spec import FIRST_PARTIAL_WORD, PACKET_BYTES, KernelSpec, Plan, Step
+from cute_vsum.plan.strided import NARROW_INDEX_BITS
+from cute_vsum.plan.tiles import MAX_THREAD_WORDS
+from cute_vsum.plan.tuning import MIB, Card
+
+BAD_INDEX: Final = "an index is not below the number of groups"
+BAD_OFFSETS: Final = "offsets must not fall, and must lie between 0 and the number of rows"
+
+# A call's temporary memory stays below the larger of this and the input's size.
+LEAST_MEMORY_LIMIT: Final = 256 * MIB
+SORT_BYTES_PER_ROW: Final = 44
+SORT_BYTES_PER_GROUP: Final = 12
+MOST_SORTED_ROWS: Final = 2**31 - 1  # that torch sorts
+# With rows this long and no more groups than this, a sort always fits.
+SORTED_ROW_BYTES: Final = 128
+MOST_SORTED_GROUPS: Final = 2**22
+
+LOG_WARP_THREADS: Final = 5
+
+# Measured on an NVIDIA H100 80GB HBM3, and used on every card.
+SEGMENT_THREADS = 128
+SCATTER_THREADS = 512
+SCATTER_BLOCKS_PER_MULTIPROCESSOR = 2
+MOST_SCATTERED_COLUMNS = 8
+TABLE_BYTES_WORTH_A_SORT = 32 * MIB  # and as many again for each row as the next line says
+TABLE_BYTES_WORTH_A_ROW = 96
+
+
+class GroupedSum(NamedTuple):
+    rows: Axis  # whose last stride is from one group's results to the next's
+    columns: list[Axis]
+    width: int  # the number of columns
+    groups: int
+    addresses: tuple[int, ...]
+
+
+class Labels(NamedTuple):
+    """Offsets, or an index."""
+
+    address: int
+    stride: int
+    type: str
+
+
+class SegmentClass(NamedTuple):
+    """All that a plan by offsets depends on. The sizes are rounded up."""
+
+    is_sorted: bool
+    labels: str
+    items: int
+    readers: tuple[str, ...]
+    kept_rank: int
+    has_adjacent_rows: bool  # closer in memory than its columns are
+    log_rows: int
+    log_width: int
+    log_groups: int
+
+
+class ScatterClass(NamedTuple):
+    labels: str
+    kept_rank: int
+    is_wide: bool
+
+
+class GroupPlanner:
+    def __init__(self, planner: Planner, card: Card) -> None:
+        self._planner, self._card = planner, card
+        problem = planner.spec.problem._replace(lengths="counted")
+        # Atomics add in any order, so only fixed point is repeatable there.
+        accumulator = planner.spec.accumulator
+        if not problem.term.is_integer:
+            accumulator = choose_accumulator(problem, "exact", 0)
+        self._scatter_spec = planner.spec._replace(
+            program="scatter", mapping="scatter", problem=problem, accumulator=accumulator, items=1
+        )
+        self.table_words = self._scatter_spec.node_words  # for each output
+
+    def scatters(self, job: GroupedSum) -> bool:
+        """Choose between atomics into a table and a sort, by sizes alone: a kept sort must change no bit."""
+        rows = job.rows[0]
+        sort_bytes = SORT_BYTES_PER_ROW * rows + SORT_BYTES_PER_GROUP * job.groups
+        if rows > MOST_SORTED_ROWS or sort_bytes > self._memory_limit(job):
+            return True
+        table_bytes = 8 * self.table_words * job.groups * job.width
+        is_narrow = job.width <= MOST_SCATTERED_COLUMNS
+        return is_narrow and table_bytes <= TABLE_BYTES_WORTH_A_SORT + TABLE_BYTES_WORTH_A_ROW * rows
+
+    def outputs_per_table(self, job: GroupedSum) -> int:
+        """More outputs than this take several passes over the input."""
+        return min(self._memory_limit(job) // 8, 2**NARROW_INDEX_BITS) // self.table_words
+
+    def classify_scatter(self, job: GroupedSum, labels: str) -> tuple[ScatterClass, tuple[int, ...]]:
+        columns = _padded(job)
+        is_wide = max(job.width, job.groups * job.width) > 2**NARROW_INDEX_BITS
+        return ScatterClass(labels, len(columns), is_wide), sum(columns, job.rows)
+
+    def classify_segments(
+        self, job: GroupedSum, labels: str, is_sorted: bool
+    ) -> tuple[SegmentClass, tuple[int, ...]]:
+        rows, columns = job.rows, _padded(job)
+        run, items, readers = columns[0], 1, self._planner.spec.readers
+        if run[1] == 1 and run[0] and not run[0] & 1:
+            items, readers = self._planner.packets(run, [rows, *columns], job.addresses, is_columns=True)
+        has_adjacent_rows = 0 < rows[1] < run[1] and not is_sorted
+        logs = ((max(size, 1) - 1).bit_length() for size in (rows[0], job.width, job.groups))
+        return SegmentClass(is_sorted, labels, items, readers, len(columns), has_adjacent_rows, *logs), sum(
+            columns, rows
+        )
+
+    def plan(self, kind: SegmentClass | ScatterClass) -> Plan:
+        if isinstance(kind, ScatterClass):
+            return [_scatter_step(self._scatter_spec, kind, self._card)]
+        spec = self._planner.spec._replace(program="segments")
+        bounds = choose_bounds(spec.problem) if spec.is_fixed_point else None
+        if bounds is None:
+            return [_segment_step(spec, kind, self._card)]
+        repair = spec._replace(program="repair_segments")
+        return [_segment_step(step, kind, self._card) for step in (spec._replace(accumulator=bounds), repair)]
+
+    def _memory_limit(self, job: GroupedSum) -> int:
+        """Leave a quarter for the nodes and for the allocator's rounding."""
+        input_bytes = job.rows[0] * job.width * self._planner.spec.operand_bytes[0]
+        return max(LEAST_MEMORY_LIMIT, input_bytes) * 3 // 4
+
+
+def node_words(plan: Plan, job: GroupedSum) -> int:
+    """Return the memory that the nodes of every level take."""
+    words = 0
+    for spec, tile, _ in plan:
+        assert isinstance(tile, SegmentTile)
+        leaves = job.rows[0] >> tile.log_leaf
+        nodes = leaves + leaves // (2**tile.log_fan - 1)
+        words = max(words, nodes * spec.node_words * (job.width // spec.items))
+    return words
+
+
+def _padded(job: GroupedSum) -> list[Axis]:
+    """One binary serves up to two axes of columns."""
+    no_axis = (1,) + (0,) * (len(job.rows) - 1)
+    columns = job.columns if job.width else [(0, *no_axis[1:])]
+    return columns + [no_axis] * (2 - len(columns))
+
+
+def _scatter_step(spec: KernelSpec, kind: ScatterClass, card: Card) -> Step:
+    spec = spec._replace(
+        labels=kind.labels,
+        kept_rank=kind.kept_rank,
+        summed_rank=1,
+        wide=kind.is_wide,
+        loads=4,
+        max_threads=SCATTER_THREADS,
+    )
+    return Step(spec, ScatterTile(SCATTER_BLOCKS_PER_MULTIPROCESSOR * card.multiprocessors), 0)
+
+
+def _segment_step(spec: KernelSpec, kind: SegmentClass, card: Card) -> Step:
+    items = 1 if spec.is_fixed_point else kind.items
+    while items > 1 and items * spec.node_words > MAX_THREAD_WORDS:
+        items //= 2
+    log_packets = max(kind.log_width - (items.bit_length() - 1), 0)
+    log_lanes = 0 if kind.has_adjacent_rows else min(log_packets, LOG_WARP_THREADS)
+    log_slots = LOG_WARP_THREADS - log_lanes
+    log_loads = 2 if items * sum(spec.operand_bytes) >= PACKET_BYTES else 3
+    log_members = min(max(kind.log_rows - kind.log_groups - log_loads, 0), log_slots)
+
+    log_leaf = log_slots + (9 if spec.is_fixed_point else 6 if log_lanes == 0 else 7)
+    node_bytes = 8 * spec.node_words  # of one column
+    while node_bytes * 8 > spec.operand_bytes[0] << log_leaf:
+        log_leaf += 1
+    log_tasks = max(kind.log_groups, kind.log_rows - log_leaf) + log_packets - log_lanes
+    spec = spec._replace(
+        mapping="sorted" if kind.is_sorted else "segments",
+        labels=kind.labels,
+        items=items,
+        readers=kind.readers if items > 1 else spec.readers,
+        loads=2**log_loads,
+        max_threads=min(SEGMENT_THREADS, tuning.fixed_point_threads(spec))
+        if spec.is_fixed_point
+        else SEGMENT_THREADS,
+        kept_rank=kind.kept_rank,
+        summed_rank=1,
+        wide=max(log_tasks, kind.log_rows, kind.log_width) > NARROW_INDEX_BITS,
+    )
+    tile = SegmentTile(
+        log_lanes,
+        log_members,
+        short_rows=2 ** (log_members + log_loads + 3),
+        log_leaf=log_leaf,
+        log_fan=max(log_slots + 3, 5),
+        # A repair seldom has work, and then its blocks must be few.
+        most_blocks=tuning.resident_blocks(spec, card) * card.multiprocessors
+        if spec.is_repair
+        else MAX_BLOCKS,
+    )
+    return Step(spec, tile, FIRST_PARTIAL_WORD if spec.is_bounds or spec.is_repair else 0)
