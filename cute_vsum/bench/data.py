@@ -59,3 +59,23 @@ def ill_conditioned(count: int, spread: int, device: torch.device) -> torch.Tens
     large = torch.rand(count // 3) * 2.0 ** (torch.rand(count // 3) * spread)
     values = torch.cat([large, -large, torch.rand(count - 2 * len(large))])
     return values[torch.randperm(count)].to(device)
+
+
+def even_index(count: int, size: int, device: torch.device) -> torch.Tensor:
+    return torch.randint(size, (count,), device=device)
+
+
+def power_law_index(count: int, size: int, device: torch.device) -> torch.Tensor:
+    """Return an index whose k-th most popular group has odds in proportion to 1 / k."""
+    ranks = ((size + 1) ** torch.rand(count, dtype=torch.float64, device=device)).long() - 1
+    return torch.randperm(size, device=device)[ranks.clamp(max=size - 1)]
+
+
+def random_offsets(count: int, size: int, device: torch.device) -> torch.Tensor:
+    inner = torch.randint(count + 1, (size - 1,), device=device).sort().values
+    return torch.cat([inner.new_zeros(1), inner, inner.new_full((1,), count)])
+
+
+def skewed_offsets(count: int, size: int, device: torch.device) -> torch.Tensor:
+    lengths = torch.bincount(power_law_index(count, size, device), minlength=size)
+    return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])

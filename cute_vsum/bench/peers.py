@@ -8,7 +8,7 @@ import sys
 import tempfile
 import types
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from importlib import import_module, util
 from pathlib import Path
 
@@ -50,6 +50,24 @@ def torch_sum(tensor: torch.Tensor, dim: Dims = None) -> Call:
     return lambda: torch.sum(tensor, dim, out=out)
 
 
+def cub_segments() -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None:
+    """Return CUB's sum of a float32 vector by int64 offsets, if nvcc can build it."""
+    try:
+        function = _cub_library(shutil.which("nvcc") or "nvcc").cub_segmented_sum
+    except (Unavailable, OSError):
+        print("skipped CUB: it needs a working nvcc")
+        return None
+    function.argtypes = [*[ctypes.c_void_p] * 3, ctypes.c_int, ctypes.c_void_p]
+
+    def call(tensor: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+        out, stream = tensor.new_empty(len(offsets) - 1), torch.cuda.current_stream().cuda_stream
+        if code := function(tensor.data_ptr(), offsets.data_ptr(), out.data_ptr(), len(out), stream):
+            raise RuntimeError(f"CUB failed with CUDA error {code}")
+        return out
+
+    return call
+
+
 def _compiled() -> Peer:
     if not util.find_spec("triton"):
         raise Unavailable("Triton is not installed")
@@ -84,14 +102,19 @@ def _cub() -> Peer:
     return bind
 
 
-def _cub_from_source(nvcc: str) -> Peer:
+@cache
+def _cub_library(nvcc: str) -> ctypes.CDLL:
     arch = card_of(torch.cuda.current_device()).arch
     with tempfile.TemporaryDirectory() as folder:
         source, binary = Path(__file__).with_name("cub_sum.cu"), f"{folder}/cub_sum.so"
         command = [nvcc, "-O3", f"-arch=sm_{arch}", "--shared", "-Xcompiler=-fPIC", str(source), "-o", binary]
         if (built := subprocess.run(command, capture_output=True, text=True)).returncode:
             raise Unavailable(f"nvcc failed: {built.stderr}")
-        function = ctypes.CDLL(binary).cub_sum
+        return ctypes.CDLL(binary)
+
+
+def _cub_from_source(nvcc: str) -> Peer:
+    function = _cub_library(nvcc).cub_sum
     pointer, size = ctypes.c_void_p, ctypes.c_size_t
     function.argtypes = [pointer, size, pointer, pointer, size, pointer]
     scratch = torch.empty(2**20, dtype=torch.uint8, device="cuda")

@@ -19,6 +19,7 @@ class Race:
     protocols: tuple[str, ...]
     calls: dict[str, Callable[[], Any]] = field(default_factory=dict)
     weighs_memory: bool = False
+    may_wait: bool = False  # a contender waits for the GPU, and so uses up the host's head start
 
     def enter(self, name: str, call: Callable[[], Any], expected: "Expected") -> None:
         """Admit a contender if its result is right."""
@@ -34,8 +35,11 @@ class Race:
     def run(self, repeats: int) -> Iterator[dict[str, Any]]:
         for protocol in self.protocols:
             row = {"case": self.name, "bytes": self.size, "protocol": protocol}
-            times = floor.keep_fastest(timing.measure(self.calls, protocol, self.tensor, repeats))
-            peaks = {name: timing.peak_bytes(call) for name, call in self.calls.items() if self.weighs_memory}
+            times = floor.keep_fastest(
+                timing.measure(self.calls, protocol, self.tensor, repeats, self.may_wait)
+            )
+            weighed = [name for name in self.calls if self.weighs_memory and name in times]
+            peaks = {name: timing.peak_bytes(self.calls[name]) for name in weighed}
             yield row | {"microseconds": times} | ({"peak_bytes": peaks} if peaks else {})
 
 

@@ -17,13 +17,15 @@ HEAD_START_CYCLES = 10_000_000
 HOST_LOOP_CALLS = 200
 
 
-def measure(contenders: Contenders, protocol: str, tensor: torch.Tensor, repeats: int) -> dict[str, float]:
+def measure(
+    contenders: Contenders, protocol: str, tensor: torch.Tensor, repeats: int, may_wait: bool = False
+) -> dict[str, float]:
     """Return each contender's median time in microseconds, from runs interleaved in random order."""
     names = list(contenders)
     order = [name for _ in range(repeats) for name in random.sample(names, len(names))]
     calls = [contenders[name] for name in order]
     if protocol in DEVICE_PROTOCOLS:
-        times = _device_times(calls, protocol, tensor)
+        times = _device_times(calls, protocol, tensor, may_wait)
     else:
         times = list(map({"host": _host_time, "wall": _wall_time, "cpu": _elapsed}[protocol], calls))
     samples: dict[str, list[float]] = {name: [] for name in names}
@@ -40,12 +42,16 @@ def peak_bytes(call: Callable[[], object]) -> int:
     return torch.cuda.max_memory_allocated() - before
 
 
-def _device_times(calls: list[Callable[[], object]], protocol: str, tensor: torch.Tensor) -> list[float]:
+def _device_times(
+    calls: list[Callable[[], object]], protocol: str, tensor: torch.Tensor, may_wait: bool
+) -> list[float]:
     flush = torch.empty(FLUSH_BYTES // 4, device=tensor.device)
     events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in calls]
     stream = torch.cuda.current_stream()
     torch_private.sleep(HEAD_START_CYCLES)  # the host stays ahead, so its time is in no measurement
     for call, (start, end) in zip(calls, events, strict=True):
+        if may_wait:
+            torch_private.sleep(HEAD_START_CYCLES // 16)
         flush.zero_()
         if protocol == "clean":
             flush.sum()

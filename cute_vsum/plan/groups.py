@@ -182,6 +182,7 @@ def _segment_step(spec: KernelSpec, kind: SegmentClass, card: Card) -> Step:
     log_tasks = max(kind.log_groups, kind.log_rows - log_leaf) + log_packets - log_lanes
     spec = spec._replace(
         mapping="sorted" if kind.is_sorted else "segments",
+        finish="alone" if log_slots == 0 else "single_pass",
         labels=kind.labels,
         items=items,
         readers=kind.readers if items > 1 else spec.readers,

@@ -143,9 +143,9 @@ def test_schemas_that_exported_programs_store():
         "float? empty) -> (Tensor, Tensor)",
         "cute_vsum::reduce_list(Tensor[] tensors, ScalarType dtype, str precision, str? transform, str sink, "
         "bool each) -> (Tensor, Tensor)",
-        "cute_vsum::reduce_groups(Tensor tensor, Tensor? weights, Tensor? where, Tensor labels, SymInt? size, "
-        "Tensor? order, Tensor? offsets, int dim, ScalarType dtype, str precision, str? transform, "
-        "bool ignore_nan, str sink, float? empty) -> (Tensor, Tensor)",
+        "cute_vsum::reduce_groups(Tensor tensor, Tensor? weights, Tensor? where, Tensor labels, "
+        "SymInt? size, Tensor? order, Tensor? offsets, int dim, ScalarType dtype, str precision, "
+        "str? transform, bool ignore_nan, str sink, float? empty) -> (Tensor, Tensor)",
         "cute_vsum::sort_index(Tensor index, SymInt size) -> (Tensor, Tensor)",
     ]
 

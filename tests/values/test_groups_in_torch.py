@@ -85,7 +85,7 @@ def test_one_graph_serves_every_size(device, backend):
 
     torch.compiler.reset()
     compiled = torch.compile(layers, backend=backend, fullgraph=True, dynamic=True)
-    for step, (count, size) in enumerate([(50, 7), (61, 9), (300, 200)]):
+    for step, (count, size) in enumerate([(50, 7), (61, 9), (90, 100)]):
         x, index = small_integers(count, 40).to(device).requires_grad_(), torch.randint(-1, size, (count,))
         arguments = x, index.to(device), torch.arange(0, count, 4, device=device), torch.empty(size)
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):

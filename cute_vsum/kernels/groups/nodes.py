@@ -11,13 +11,13 @@ from cute_vsum.kernels.accumulate.registers import State
 from cute_vsum.kernels.primitives import memory
 from cute_vsum.plan.spec import KernelSpec
 
-WORDS_IN_FLIGHT = 16
+WORDS_IN_FLIGHT = 8
 
 Slot = tuple[cute.Pointer, Boolean]  # a node's first word, and whether there is a node
 
 
 def batch_size(spec: KernelSpec) -> int:
-    return 1 if spec.is_fixed_point else min(max(WORDS_IN_FLIGHT // spec.node_words, 1), 8)
+    return 1 if spec.is_fixed_point else min(max(WORDS_IN_FLIGHT // spec.node_words, 1), 4)
 
 
 def add(spec: KernelSpec, state: Any, slots: list[Slot], stride: Int64) -> Any:

@@ -28,91 +28,62 @@ from cute_vsum.plan.spec import WARP_THREADS, KernelSpec
 class Deal(NamedTuple):
     """How tasks are dealt to warps, and a warp to its task. `plan.grids.SegmentTile` explains the fields."""
 
-    groups: Any  # Int32 or Int64
+    groups: Any  # Int32 or Int64, as is the next
+    tasks: Any
     tiles: Divisor  # of columns
     log_lanes: Int32
     log_members: Int32
     short_rows: Int32
 
 
+class Level(NamedTuple):
+    first_node: Int64
+    log_span: Int32  # the rows under each node
+
+
 @cute.jit
 def launch_segments(spec: Constexpr[KernelSpec], *values: Any) -> None:
     given = arguments.read(spec, values)
     tree, deal = _describe(spec, given)
-    index, tile = axes.index_type(spec), given.tile
-    level, first_node, log_span = Int32(0), Int64(0), tile.log_leaf
+    tile, scratch = given.tile, given.target.scratch
+    levels, first_node, log_span = Int32(0), Int64(0), tile.log_leaf
     while Int64(tree.rows) >> log_span > 1:
         count = Int64(tree.rows) >> log_span
-        tasks = count * deal.tiles.value
-        kernel = nodes_kernel(
-            spec,
-            tree._replace(levels=level),
-            deal,
-            given.target.scratch,
-            index(tasks),
-            first_node,
-            Int32(log_span),
-        )
-        _launch(spec, kernel, tasks, level, given)
-        level, first_node, log_span = level + 1, first_node + count, log_span + tile.log_fan
-    bundle = Int64(WARP_THREADS) >> (tile.log_lanes + tile.log_members)
-    tasks = (
-        cutlass.max(ceil_div(Int64(deal.groups), bundle), 1) * deal.tiles.value
-    )  # even no groups are checked
-    _launch(
-        spec,
-        groups_kernel(spec, tree._replace(levels=level), deal, given.target, index(tasks)),
-        tasks,
-        level,
-        given,
-    )
+        level = Level(first_node, Int32(log_span))
+        _launch(spec, nodes_kernel, tree._replace(levels=levels), deal, count, given, scratch, level)
+        levels, first_node, log_span = levels + 1, first_node + count, log_span + tile.log_fan
+    bundles = ceil_div(Int64(deal.groups), Int64(WARP_THREADS) >> (tile.log_lanes + tile.log_members))
+    bundles = cutlass.max(bundles, 1)  # even no groups have their offsets checked
+    _launch(spec, groups_kernel, tree._replace(levels=levels), deal, bundles, given, given.target)
 
 
 @cute.kernel
-def nodes_kernel(
-    spec: Constexpr[KernelSpec],
-    tree: Tree,
-    deal: Deal,
-    scratch: Int64,
-    tasks: Any,
-    first_node: Int64,
-    log_span: Int32,
-) -> None:
+def nodes_kernel(spec: Constexpr[KernelSpec], tree: Tree, deal: Deal, scratch: Int64, level: Level) -> None:
     """Sum those nodes of one level that lie within a group. No other is ever read."""
     control.let_next_launch_start(spec.arch)
     control.wait_for_earlier_launch(spec.arch)
     if _has_work(spec, scratch):
-        task = _first_task(spec)
-        while task < tasks:
-            node, tile = divide_with_remainder(task, deal.tiles)
-            begin, end = node << node.dtype(log_span), (node + 1) << node.dtype(log_span)
-            if _is_within_a_group(spec, tree, deal, Int64(begin), Int64(end)):
-                team, exists, _ = _team(tree, deal, tile, LOG_WARP_THREADS - deal.log_lanes)
-                state = stretch.team_total(spec, tree, team, begin, end.dtype(select_(exists, end, begin)))
-                if exists & (team.member == 0):
-                    words = stretch.node_words(spec, tree, first_node + Int64(node), team.column)
-                    nodes.store(spec, state, words, Int64(tree.operands.packets))
-            task += _warps(spec)
+        _run_tasks(spec, _sum_node, tree, _simplified(spec, deal), level)
 
 
 @cute.kernel
-def groups_kernel(spec: Constexpr[KernelSpec], tree: Tree, deal: Deal, target: Target, tasks: Any) -> None:
+def groups_kernel(spec: Constexpr[KernelSpec], tree: Tree, deal: Deal, target: Target) -> None:
     if cutlass.const_expr(spec.has_sequel):
         control.let_next_launch_start(spec.arch)
-    # Other blocks wait only when they come to a node. This one keeps the launches ending in order.
-    if Boolean(spec.is_repair) | (cute.arch.block_idx()[0] == cute.arch.grid_dim()[0] - 1):
+    if cutlass.const_expr(spec.is_repair):
         control.wait_for_earlier_launch(spec.arch)
     if _has_work(spec, target.scratch):
-        task = _first_task(spec)
-        if cutlass.const_expr(spec.mapping == "sorted"):
-            if task == 0:
-                last = operands.load_label(spec, tree.operands, deal.groups, Boolean(True))
-                control.fail_unless(Int64(last) == Int64(tree.rows), BAD_INDEX)
-        while task < tasks:
-            _sum_bundle(spec, tree, deal, target, task)
-            task += _warps(spec)
+        _run_tasks(spec, _sum_bundle, tree, _simplified(spec, deal), target)
         if cutlass.const_expr(spec.is_repair):
             repair.close(target.scratch, Boolean(True))
+    if cute.arch.block_idx()[0] == cute.arch.grid_dim()[0] - 1:
+        # Other blocks wait only when they come to a node. This one keeps the launches ending in order.
+        control.wait_for_earlier_launch(spec.arch)
+        if cutlass.const_expr(spec.mapping == "sorted"):
+            last = operands.load_label(spec, tree.operands, deal.groups, Boolean(True))
+            control.fail_unless(
+                (cute.arch.thread_idx()[0] > 0) | (Int64(last) == Int64(tree.rows)), BAD_INDEX
+            )
 
 
 def _describe(spec: KernelSpec, given: Arguments) -> tuple[Tree, Deal]:
@@ -121,25 +92,59 @@ def _describe(spec: KernelSpec, given: Arguments) -> tuple[Tree, Deal]:
     index, tile = axes.index_type(spec), given.tile
     tiles = divisor_of(ceil_div(Int64(described.packets), Int64(1) << tile.log_lanes))
     tree = Tree(described, index(rows), order, nodes, Int32(0), Int32(tile.log_leaf), Int32(tile.log_fan))
-    return tree, Deal(index(groups), tiles, *map(Int32, (tile.log_lanes, tile.log_members, tile.short_rows)))
+    return tree, Deal(
+        index(groups), index(0), tiles, *map(Int32, (tile.log_lanes, tile.log_members, tile.short_rows))
+    )
 
 
-def _launch(spec: KernelSpec, kernel: Any, tasks: Int64, level: Int32, given: Arguments) -> None:
+def _launch(
+    spec: KernelSpec, kernel: Any, tree: Tree, deal: Deal, stretches: Int64, given: Arguments, *others: Any
+) -> None:
+    tasks = stretches * deal.tiles.value
     blocks = cutlass.min(ceil_div(tasks, spec.max_threads // WARP_THREADS), given.tile.most_blocks)
-    launch.start(spec, kernel, blocks, spec.max_threads, given.stream, Boolean(spec.is_repair) | (level > 0))
+    call = kernel(spec, tree, deal._replace(tasks=deal.tasks.dtype(tasks)), *others)
+    launch.start(
+        spec, call, blocks, spec.max_threads, given.stream, Boolean(spec.is_repair) | (tree.levels > 0)
+    )
 
 
 def _has_work(spec: KernelSpec, scratch: Int64) -> Boolean:
     return repair.is_asked(scratch) if spec.is_repair else Boolean(True)
 
 
-def _first_task(spec: KernelSpec) -> Any:
+def _simplified(spec: KernelSpec, deal: Deal) -> Deal:
+    """Where every lane has a column of its own, constants spare many registers."""
+    return (
+        deal._replace(log_lanes=Int32(LOG_WARP_THREADS), log_members=Int32(0))
+        if spec.finish == "alone"
+        else deal
+    )
+
+
+@cute.jit
+def _run_tasks(
+    spec: Constexpr[KernelSpec], run: Constexpr[Any], tree: Tree, deal: Deal, argument: Any
+) -> None:
     index, warps = axes.index_type(spec), spec.max_threads // WARP_THREADS
-    return index(cute.arch.block_idx()[0]) * warps + index(cute.arch.thread_idx()[0] >> LOG_WARP_THREADS)
+    task = index(cute.arch.block_idx()[0]) * warps + index(cute.arch.warp_idx())
+    if cutlass.const_expr(spec.is_repair or spec.wide):
+        while task < deal.tasks:
+            run(spec, tree, deal, argument, task)
+            task += index(cute.arch.grid_dim()[0]) * warps
+    elif task < deal.tasks:  # a loop would cost registers
+        run(spec, tree, deal, argument, task)
 
 
-def _warps(spec: KernelSpec) -> Any:
-    return axes.index_type(spec)(cute.arch.grid_dim()[0]) * (spec.max_threads // WARP_THREADS)
+@cute.jit
+def _sum_node(spec: Constexpr[KernelSpec], tree: Tree, deal: Deal, level: Level, task: Any) -> None:
+    node, tile = divide_with_remainder(task, deal.tiles)
+    begin, end = node << node.dtype(level.log_span), (node + 1) << node.dtype(level.log_span)
+    if _is_within_a_group(spec, tree, deal, Int64(begin), Int64(end)):
+        team, exists, _ = _team(tree, deal, tile, LOG_WARP_THREADS - deal.log_lanes)
+        state = stretch.team_total(spec, tree, team, begin, end.dtype(select_(exists, end, begin)))
+        if exists & (team.member == 0):
+            words = stretch.node_words(spec, tree, level.first_node + Int64(node), team.column)
+            nodes.store(spec, state, words, Int64(tree.operands.packets))
 
 
 def _lane() -> Int32:
@@ -184,14 +189,17 @@ def _sum_bundle(spec: Constexpr[KernelSpec], tree: Tree, deal: Deal, target: Tar
     log_team_lanes = deal.log_lanes + deal.log_members
     first_group = bundle << bundle.dtype(LOG_WARP_THREADS - log_team_lanes)
     own, log_members = _lane() >> log_team_lanes, deal.log_members
-    put_off, is_open = Uint32(0), Boolean(True)  # a bit for each lane whose group is still to come
+    put_off = Uint32(0)  # a bit for each lane whose group is still to come
+    is_open, is_sound = Boolean(True), Boolean(True)
     while is_open:
         group = first_group + bundle.dtype(own)
-        put_off |= _sum_group(spec, tree, deal, target, tile, group, log_members)
-        is_open = put_off != 0
+        begin, end, is_sound = _rows_of(spec, tree, deal, group, is_sound)
+        put_off |= _sum_group(spec, tree, deal, target, tile, group, begin, end, log_members)
+        is_open = (put_off != 0) & Boolean(spec.finish != "alone")
         own = Int32(cute.arch.popc((put_off - 1) & ~put_off)) >> log_team_lanes
         put_off &= Uint32(Int64(-1) << Int64((own + 1) << log_team_lanes))
         log_members = LOG_WARP_THREADS - deal.log_lanes
+    control.fail_unless(is_sound, BAD_OFFSETS)
 
 
 @cute.jit
@@ -202,12 +210,13 @@ def _sum_group(
     target: Target,
     tile: Any,
     group: Any,
+    begin: Any,
+    end: Any,
     log_members: Int32,
 ) -> Uint32:
     """Return the lanes whose group is too long for so few members."""
     team, exists, output = _team(tree, deal, tile, log_members)
     output += Int64(group) * tree.operands.group_stride
-    begin, end = _rows_of(spec, tree, deal, group)
     is_wanted = exists & (group < deal.groups)
     if cutlass.const_expr(spec.is_repair):
         is_wanted = sink.is_marked(spec, sink.peek(spec, target, output, is_wanted))
@@ -228,15 +237,21 @@ def _sum_group(
     return Uint32(cute.arch.vote_ballot_sync(is_long))
 
 
-def _rows_of(spec: KernelSpec, tree: Tree, deal: Deal, group: Any) -> tuple[Any, Any]:
+def _rows_of(
+    spec: KernelSpec, tree: Tree, deal: Deal, group: Any, is_sound: Boolean
+) -> tuple[Any, Any, Boolean]:
+    """Give no rows once offsets have proved unsound."""
     begin, end = (
         operands.load_label(spec, tree.operands, cutlass.min(position, deal.groups), Boolean(True))
         for position in (group, group + 1)
     )
-    is_sound = (begin >= 0) & (begin <= end) & (Int64(end) <= Int64(tree.rows))
-    control.fail_unless(is_sound, BAD_OFFSETS)
+    is_sound &= (begin >= 0) & (begin <= end) & (Int64(end) <= Int64(tree.rows))
     dtype = tree.rows.dtype
-    return dtype(begin), dtype(end)
+    return (
+        dtype(select_(is_sound, dtype(begin), dtype(0))),
+        dtype(select_(is_sound, dtype(end), dtype(0))),
+        is_sound,
+    )
 
 
 def _deliver(spec: KernelSpec, state: Any, target: Target, output: Int64, stride: Int64) -> None:

@@ -145,12 +145,11 @@ def _read_batch(spec: KernelSpec, tree: Tree, team: Team, position: Any, left: I
 def _add_nodes(
     spec: Constexpr[KernelSpec], state: Any, tree: Tree, team: Team, first: Any, count: Int32
 ) -> Any:
-    index = team.member
-    while cute.arch.vote_any_sync(index < count):
-        indices = [index + step * team.members for step in range(nodes.batch_size(spec))]
-        slots = [
-            (node_words(spec, tree, first + first.dtype(own), team.column), own < count) for own in indices
-        ]
-        state = nodes.add(spec, state, slots, Int64(tree.operands.packets))
-        index += nodes.batch_size(spec) * team.members
+    pitch = Int64(tree.operands.packets)
+    words, left = node_words(spec, tree, first + first.dtype(team.member), team.column), count - team.member
+    step = Int64(team.members * spec.node_words) * pitch
+    while cute.arch.vote_any_sync(left > 0):
+        slots = [(words + step * node, node * team.members < left) for node in range(nodes.batch_size(spec))]
+        state = nodes.add(spec, state, slots, pitch)
+        words, left = words + step * len(slots), left - team.members * len(slots)
     return state
