@@ -64,7 +64,9 @@ def min_blocks(spec: KernelSpec) -> int:
     simple = len(spec.readers) == 1 and spec.problem.channels == 1 and not spec.wide and spec.summed_rank <= 2
     if not simple or {spec.accumulator, spec.fallback} & {"compensated", "limbs"} or spec.items > 8:
         return 1
-    is_tight = (spec.is_bounds and spec.width > 4) or (spec.fallback and spec.arch != 90)
+    is_tight = (spec.is_bounds and spec.width > 4) or (spec.fallback is not None and spec.arch != 90)
+    # Short of registers, the compiler starts on a batch's first packet before it loads the others.
+    is_tight |= spec.loads == WORD_LOADS and spec.items >= 4 and spec.fallback is None
     return 3 if is_tight else 4
 
 
