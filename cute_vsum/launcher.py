@@ -11,7 +11,15 @@ from cute_vsum import jit
 from cute_vsum.device.card import card_of
 from cute_vsum.device.scratch import Scratch, scratch_for
 from cute_vsum.plan.grids import ceil_div
-from cute_vsum.plan.groups import GroupedSum, GroupPlanner, Labels, ScatterClass, SegmentClass, node_words
+from cute_vsum.plan.groups import (
+    GroupedSum,
+    GroupPlanner,
+    Labels,
+    ScatterClass,
+    SegmentClass,
+    node_words,
+    plan_short_sort,
+)
 from cute_vsum.plan.layout import Axis
 from cute_vsum.plan.planner import Class, Planner, Sizes
 from cute_vsum.plan.problem import Problem
@@ -138,6 +146,11 @@ class GroupsLauncher:
         return self._launches[kind]
 
 
+def sort_short(index: Labels, rows: int, groups: int, order: torch.Tensor, offsets: torch.Tensor) -> None:
+    launch = _short_sort(index.type, order.get_device())
+    launch.run((order.data_ptr(), offsets.data_ptr(), index.address, index.stride, rows, groups))
+
+
 def round_state(state: torch.Tensor, result: str, out: torch.Tensor) -> None:
     _helper("round_state", result, state.get_device()).run((out.data_ptr(), state.data_ptr()))
 
@@ -159,6 +172,11 @@ def allocator_for(index: int) -> Callable[[Sequence[int], Sequence[int], torch.d
 def _helper(program: str, result: str, index: int) -> Launch:
     """Return a program that takes a target and a source, and needs no plan."""
     return Launch([Step(KernelSpec(program, card_of(index).arch, Problem(result=result)), (), 0)], index)
+
+
+@cache
+def _short_sort(labels: str, index: int) -> Launch:
+    return Launch(plan_short_sort(labels, card_of(index)), index)
 
 
 def _launch_error(error: Exception, scratch: Scratch | None) -> RuntimeError:

@@ -7,6 +7,7 @@ from cutlass import Int64, cute
 from cute_vsum.kernels import arguments, launch
 from cute_vsum.kernels.groups.scatter import launch_scatter
 from cute_vsum.kernels.groups.segments import launch_segments
+from cute_vsum.kernels.groups.short_sort import launch_short_sort
 from cute_vsum.kernels.round_state import launch_round_state
 from cute_vsum.kernels.upload import launch_upload
 from cute_vsum.plan.spec import KernelSpec
@@ -17,6 +18,10 @@ def _target_and_source(spec: KernelSpec) -> list[Any]:
     return [cute.runtime.make_fake_stream(), Int64(0), Int64(0), Int64(0)]
 
 
+def _sort_arguments(spec: KernelSpec) -> list[Any]:
+    return [Int64(0), cute.runtime.make_fake_stream(), *(Int64(0) for _ in range(7))]
+
+
 PROGRAMS = {
     "sum": (launch.launch_step, arguments.stand_ins),
     "repair": (launch.launch_step, arguments.stand_ins),
@@ -24,6 +29,7 @@ PROGRAMS = {
     "segments": (launch_segments, arguments.stand_ins),
     "repair_segments": (launch_segments, arguments.stand_ins),
     "scatter": (launch_scatter, arguments.stand_ins),
+    "short_sort": (launch_short_sort, _sort_arguments),
     "round_state": (launch_round_state, _target_and_source),
     "upload": (launch_upload, _target_and_source),
 }

@@ -28,11 +28,14 @@ SORTED_ROW_BYTES: Final = 128
 MOST_SORTED_GROUPS: Final = 2**22
 
 LOG_WARP_THREADS: Final = 5
+SHORT_SORT_BUCKETS: Final = 512  # in one block
 
 # Measured on an NVIDIA H100 80GB HBM3, and used on every card.
 SEGMENT_THREADS = 128
 SCATTER_THREADS = 512
 SCATTER_BLOCKS_PER_MULTIPROCESSOR = 2
+MOST_SHORT_SORT_ROWS = 2**17
+SHORT_SORT_BLOCKS = 64  # if they have room for the buckets
 MOST_SCATTERED_COLUMNS = 8
 TABLE_BYTES_WORTH_A_SORT = 32 * MIB  # and as many again for each row as the next line says
 TABLE_BYTES_WORTH_A_ROW = 96
@@ -135,6 +138,15 @@ class GroupPlanner:
         return max(LEAST_MEMORY_LIMIT, input_bytes) * 3 // 4
 
 
+def is_short_sort(rows: int, groups: int, card: Card) -> bool:
+    return rows <= MOST_SHORT_SORT_ROWS and groups + 2 <= SHORT_SORT_BUCKETS * card.multiprocessors
+
+
+def plan_short_sort(labels: str, card: Card) -> Plan:
+    spec = KernelSpec("short_sort", card.arch, labels=labels, loads=8, max_threads=1024)
+    return [Step(spec, (SHORT_SORT_BLOCKS,), 0)]
+
+
 def node_words(plan: Plan, job: GroupedSum) -> int:
     """Return the memory that the nodes of every level take."""
     words = 0
@@ -172,14 +184,15 @@ def _segment_step(spec: KernelSpec, kind: SegmentClass, card: Card) -> Step:
     log_packets = max(kind.log_width - (items.bit_length() - 1), 0)
     log_lanes = 0 if kind.has_adjacent_rows else min(log_packets, LOG_WARP_THREADS)
     log_slots = LOG_WARP_THREADS - log_lanes
-    log_loads = 2 if items * sum(spec.operand_bytes) >= PACKET_BYTES else 3
+    log_loads = 2 if items * sum(spec.operand_bytes) >= PACKET_BYTES else 3 if log_lanes else 4
     log_members = min(max(kind.log_rows - kind.log_groups - log_loads, 0), log_slots)
 
-    log_leaf = log_slots + (9 if spec.is_fixed_point else 6 if log_lanes == 0 else 7)
+    log_leaf = log_slots + (9 if spec.is_fixed_point else 7)
     node_bytes = 8 * spec.node_words  # of one column
     while node_bytes * 8 > spec.operand_bytes[0] << log_leaf:
         log_leaf += 1
     log_tasks = max(kind.log_groups, kind.log_rows - log_leaf) + log_packets - log_lanes
+    is_wide = max(log_tasks, kind.log_rows, kind.log_width) > NARROW_INDEX_BITS
     spec = spec._replace(
         mapping="sorted" if kind.is_sorted else "segments",
         finish="alone" if log_slots == 0 else "single_pass",
@@ -192,8 +205,11 @@ def _segment_step(spec: KernelSpec, kind: SegmentClass, card: Card) -> Step:
         else SEGMENT_THREADS,
         kept_rank=kind.kept_rank,
         summed_rank=1,
-        wide=max(log_tasks, kind.log_rows, kind.log_width) > NARROW_INDEX_BITS,
+        wide=is_wide,
+        takes_turns=is_wide or spec.is_repair,
     )
+    if not spec.is_fixed_point:
+        spec = spec._replace(min_blocks=12 if items == 1 else 8 if items <= 4 else 6)
     tile = SegmentTile(
         log_lanes,
         log_members,

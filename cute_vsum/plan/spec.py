@@ -65,6 +65,7 @@ class KernelSpec(NamedTuple):
     # is none, marks the output for a "repair" program.
     fallback: str | None = None
     labels: str = "int64"  # the type of the offsets or the index
+    takes_turns: bool = False  # a warp of a sum by offsets may have several tasks, which costs registers
 
     @property
     def is_repair(self) -> bool:

@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 from math import prod
 
-import torch
 from torch import Tensor
 
 from cute_vsum.plan import layout
-from cute_vsum.plan.groups import GroupedSum, Labels
+from cute_vsum.plan.groups import GroupedSum
 from cute_vsum.runtime import checks, memory, sorting
 from cute_vsum.runtime.call import Results
-from cute_vsum.runtime.checks import NAMES
 from cute_vsum.runtime.options import Grouping, Options
 from cute_vsum.runtime.recipe import recipe_for
 from cute_vsum.support.torch_private import PLAIN_TYPES, bump_versions, has_storage
@@ -62,11 +60,11 @@ class GroupsCall:
         launcher = self._recipe.launcher_for(rows[0], width)
         if by.size is not None and by.sorted is None and launcher.scatters(job):
             labels = by.labels.resolve_neg()
-            launcher.scatter(job, targets, _described(labels))
+            launcher.scatter(job, targets, sorting.described(labels))
         else:
             order, labels = (None, by.labels.resolve_neg()) if by.size is None else sorting.sorted_index(by)
             launcher.sum_segments(
-                job, targets, _described(labels), None if order is None else order.data_ptr()
+                job, targets, sorting.described(labels), None if order is None else order.data_ptr()
             )
 
 
@@ -89,7 +87,3 @@ def run(
 
 def _tensors(options: Options, operands: Sequence[Tensor], out: Tensor | None) -> list[Tensor]:
     return [*operands, options.by.labels, *([] if out is None else [out])]
-
-
-def _described(labels: torch.Tensor) -> Labels:
-    return Labels(labels.data_ptr(), labels.stride(0), NAMES[labels.dtype])

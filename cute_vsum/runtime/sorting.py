@@ -3,8 +3,13 @@
 import torch
 from torch import Tensor
 
+from cute_vsum import launcher
 from cute_vsum.device import streams
+from cute_vsum.device.card import card_of
+from cute_vsum.plan.groups import Labels, is_short_sort
+from cute_vsum.runtime.checks import NAMES
 from cute_vsum.runtime.options import Grouping, Sorted
+from cute_vsum.runtime.recipe import allocator_of
 from cute_vsum.support.torch_private import version_of
 
 MAX_KEPT_SORTS = 8  # for one Groups
@@ -12,6 +17,11 @@ MAX_KEPT_SORTS = 8  # for one Groups
 
 def sort(index: Tensor, size: int) -> Sorted:
     """Rows of no group come first. The offsets end at the last row unless an index is too large."""
+    if index.is_cuda and is_short_sort(len(index), size, card_of(index.get_device())):
+        index, allocate = index.resolve_neg(), allocator_of(index)
+        order, offsets = (allocate((count,), (1,), torch.int64) for count in (len(index), size + 1))
+        launcher.sort_short(described(index), len(index), size, order, offsets)
+        return Sorted(order, offsets)
     # A radix sort makes a pass for each byte of its keys.
     key_type = next(
         dtype for dtype in (torch.int8, torch.int16, torch.int32, torch.int64) if _holds(dtype, size)
@@ -36,6 +46,10 @@ def sorted_index(by: Grouping) -> Sorted:
             kept.clear()
         known = kept[place] = stamp, sort(index, by.size)
     return known[1]
+
+
+def described(labels: Tensor) -> Labels:
+    return Labels(labels.data_ptr(), labels.stride(0), NAMES[labels.dtype])
 
 
 def _holds(dtype: torch.dtype, size: int) -> bool:

@@ -54,7 +54,9 @@ def read(spec: KernelSpec, operands: Operands, addresses: Addresses, present: Bo
     return packets.read(spec, addresses, operands.item_strides, present, True)
 
 
-def load_label(spec: KernelSpec, operands: Operands, position: Any, present: Boolean) -> Int32 | Int64:
-    (offset,) = axes.times(position, (operands.label_stride,))
-    words = memory.load_words(operands.labels + offset, TYPES[spec.labels].size, present, False)
+def load_label(
+    spec: KernelSpec, labels: Int64, stride: Int64, position: Any, present: Boolean
+) -> Int32 | Int64:
+    (offset,) = axes.times(position, (stride,))
+    words = memory.load_words(labels + offset, TYPES[spec.labels].size, present, False)
     return elements.decode(spec.labels, words, 1, spec.arch)[0]

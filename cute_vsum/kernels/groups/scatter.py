@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Constexpr, Int32, Int64, Uint64, cute
+from cutlass import Boolean, Constexpr, Int32, Int64, Uint64, cute
 
 from cute_vsum.kernels import arguments, launch
 from cute_vsum.kernels.accumulate import terms
@@ -14,7 +14,7 @@ from cute_vsum.kernels.groups import operands, table
 from cute_vsum.kernels.groups.operands import Operands
 from cute_vsum.kernels.groups.table import Table
 from cute_vsum.kernels.load import axes
-from cute_vsum.kernels.load.packets import Addresses, Packet
+from cute_vsum.kernels.load.packets import Addresses
 from cute_vsum.kernels.primitives import control, limbs, memory
 from cute_vsum.kernels.primitives.arithmetic import Divisor, divide_with_remainder, divisor_of
 from cute_vsum.plan.grids import ceil_div
@@ -57,12 +57,13 @@ def scatter_kernel(spec: Constexpr[KernelSpec], job: Scatter) -> None:
     index = axes.index_type(spec)
     column = index(tile) * index(job.lanes.value) + index(lane)
     addresses, _ = operands.column_at(job.operands, column)
-    if slot < job.slots:
-        row = Int64(split * spec.loads * job.slots + slot)
-        while row < job.rows:
-            _add_batch(spec, job, cells, addresses, row, column)
-            row += Int64(job.splits * spec.loads * job.slots)
+    row = Int64(cutlass.select_(slot < job.slots, Int64(split * spec.loads * job.slots + slot), job.rows))
+    is_sound = Boolean(True)
+    while cute.arch.vote_any_sync(row < job.rows):  # the vote also keeps the warp together
+        is_sound &= _add_batch(spec, job, cells, addresses, row, column)
+        row += Int64(job.splits * spec.loads * job.slots)
     table.flush_cache(spec, cells)
+    control.fail_unless(is_sound, BAD_INDEX)
 
 
 @cute.kernel
@@ -92,31 +93,28 @@ def _describe(spec: KernelSpec, given: Arguments) -> Scatter:
 
 def _add_batch(
     spec: KernelSpec, job: Scatter, cells: Table, addresses: Addresses, first: Int64, column: Any
-) -> None:
-    batch = []
+) -> Boolean:
+    """Tell whether every index was below the number of groups."""
+    given, batch, additions, is_sound = job.operands, [], [], Boolean(True)
     for load in range(spec.loads):
         row = first + Int64(load * job.slots)
         is_row = row < job.rows
-        place = axes.plus(addresses, axes.times(row, job.operands.row_strides))
-        packet = operands.read(spec, job.operands, place, is_row & (column < job.operands.packets))
-        batch.append((operands.load_label(spec, job.operands, row, is_row), is_row, packet))
-    for group, is_row, packet in batch:
-        control.fail_unless(cutlass.not_(is_row) | (Int64(group) < job.groups), BAD_INDEX)
-        _add_packet(spec, job, cells, packet, Int64(group), column)
-
-
-@cute.jit
-def _add_packet(
-    spec: Constexpr[KernelSpec], job: Scatter, cells: Table, packet: Packet, group: Int64, column: Any
-) -> None:
-    output = group * job.width.value + Int64(column) - job.first_output
-    if packet.present & (group >= 0) & (Uint64(output) < Uint64(job.outputs)):
-        _add_channels(spec, cells, Int32(output), packet)
-
-
-def _add_channels(spec: KernelSpec, cells: Table, output: Int32, packet: Packet) -> None:
-    for channel, (product,) in enumerate(terms.products(spec, packet)[0]):
-        table.add(spec, cells, output, channel, product)
+        place = axes.plus(addresses, axes.times(row, given.row_strides))
+        packet = operands.read(spec, given, place, is_row & (column < given.packets))
+        batch.append(
+            (operands.load_label(spec, given.labels, given.label_stride, row, is_row), is_row, packet)
+        )
+    for label, is_row, packet in batch:
+        group = Int64(label)
+        is_sound &= cutlass.not_(is_row) | (group < job.groups)
+        output = group * job.width.value + Int64(column) - job.first_output
+        is_wanted = (
+            packet.present & (Uint64(group) < Uint64(job.groups)) & (Uint64(output) < Uint64(job.outputs))
+        )
+        for channel, (product,) in enumerate(terms.products(spec, packet)[0]):
+            additions += table.additions_of(spec, cells, Int32(output), channel, product, is_wanted)
+    table.add(spec, cells, additions)
+    return is_sound
 
 
 def _results(spec: KernelSpec, words: cute.Pointer, pitch: Int32, target: Target) -> list[sink.Result]:

@@ -80,7 +80,7 @@ def groups_kernel(spec: Constexpr[KernelSpec], tree: Tree, deal: Deal, target: T
         # Other blocks wait only when they come to a node. This one keeps the launches ending in order.
         control.wait_for_earlier_launch(spec.arch)
         if cutlass.const_expr(spec.mapping == "sorted"):
-            last = operands.load_label(spec, tree.operands, deal.groups, Boolean(True))
+            last = _offset(spec, tree, deal.groups)
             control.fail_unless(
                 (cute.arch.thread_idx()[0] > 0) | (Int64(last) == Int64(tree.rows)), BAD_INDEX
             )
@@ -127,7 +127,7 @@ def _run_tasks(
 ) -> None:
     index, warps = axes.index_type(spec), spec.max_threads // WARP_THREADS
     task = index(cute.arch.block_idx()[0]) * warps + index(cute.arch.warp_idx())
-    if cutlass.const_expr(spec.is_repair or spec.wide):
+    if cutlass.const_expr(spec.takes_turns):
         while task < deal.tasks:
             run(spec, tree, deal, argument, task)
             task += index(cute.arch.grid_dim()[0]) * warps
@@ -147,16 +147,16 @@ def _sum_node(spec: Constexpr[KernelSpec], tree: Tree, deal: Deal, level: Level,
             nodes.store(spec, state, words, Int64(tree.operands.packets))
 
 
-def _lane() -> Int32:
-    return cute.arch.thread_idx()[0] & (WARP_THREADS - 1)
+def _offset(spec: KernelSpec, tree: Tree, group: Any) -> Any:
+    return operands.load_label(spec, tree.operands.labels, tree.operands.label_stride, group, Boolean(True))
 
 
 def _team(tree: Tree, deal: Deal, tile: Any, log_members: Int32) -> tuple[Team, Boolean, Int64]:
     """Also tell whether the thread's column exists, and return its place in group 0's results."""
     lanes, members = Int32(1) << deal.log_lanes, Int32(1) << log_members
-    column = (tile << tile.dtype(deal.log_lanes)) + tile.dtype(_lane() & (lanes - 1))
+    column = (tile << tile.dtype(deal.log_lanes)) + tile.dtype(cute.arch.lane_idx() & (lanes - 1))
     addresses, output = operands.column_at(tree.operands, column)
-    team = Team(column, addresses, (_lane() >> deal.log_lanes) & (members - 1), members, lanes)
+    team = Team(column, addresses, (cute.arch.lane_idx() >> deal.log_lanes) & (members - 1), members, lanes)
     return team, column < tree.operands.packets, output
 
 
@@ -166,13 +166,11 @@ def _is_within_a_group(
 ) -> Boolean:
     """The warp narrows the offsets down, 32 ways at a time, until it finds one between the two rows."""
     dtype = deal.groups.dtype
-    low, high, lane = dtype(0), deal.groups, dtype(_lane())
+    low, high, lane = dtype(0), deal.groups, dtype(cute.arch.lane_idx())
     is_within, is_open = high > 0, high > 0
     while is_open:
         step = ceil_div(high - low, WARP_THREADS - 1)
-        offset = Int64(
-            operands.load_label(spec, tree.operands, cutlass.min(low + lane * step, high), Boolean(True))
-        )
+        offset = Int64(_offset(spec, tree, cutlass.min(low + lane * step, high)))
         before = cute.arch.popc(cute.arch.vote_ballot_sync(offset <= begin))
         after = cute.arch.popc(cute.arch.vote_ballot_sync(offset >= end))
         is_within = (before > 0) & (after > 0) & (before + after == WARP_THREADS)
@@ -188,7 +186,7 @@ def _sum_bundle(spec: Constexpr[KernelSpec], tree: Tree, deal: Deal, target: Tar
     bundle, tile = divide_with_remainder(task, deal.tiles)
     log_team_lanes = deal.log_lanes + deal.log_members
     first_group = bundle << bundle.dtype(LOG_WARP_THREADS - log_team_lanes)
-    own, log_members = _lane() >> log_team_lanes, deal.log_members
+    own, log_members = cute.arch.lane_idx() >> log_team_lanes, deal.log_members
     put_off = Uint32(0)  # a bit for each lane whose group is still to come
     is_open, is_sound = Boolean(True), Boolean(True)
     while is_open:
@@ -241,10 +239,7 @@ def _rows_of(
     spec: KernelSpec, tree: Tree, deal: Deal, group: Any, is_sound: Boolean
 ) -> tuple[Any, Any, Boolean]:
     """Give no rows once offsets have proved unsound."""
-    begin, end = (
-        operands.load_label(spec, tree.operands, cutlass.min(position, deal.groups), Boolean(True))
-        for position in (group, group + 1)
-    )
+    begin, end = (_offset(spec, tree, cutlass.min(position, deal.groups)) for position in (group, group + 1))
     is_sound &= (begin >= 0) & (begin <= end) & (Int64(end) <= Int64(tree.rows))
     dtype = tree.rows.dtype
     return (

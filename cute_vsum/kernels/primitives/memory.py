@@ -84,6 +84,25 @@ def add_atomically(cell: cute.Pointer, value: Any) -> Any:
     return cute.arch.atomic_add(cell, value, sem="relaxed", scope="gpu")
 
 
+def add_in_block(cell: cute.Pointer, value: Int32) -> Int32:
+    """`add_atomically`, in shared memory."""
+    return cute.arch.atomic_add(cell, value, sem="relaxed", scope="cta")
+
+
+def add_unless_zero(address: Int64, value: Int64, red: bool = False) -> Int64:
+    """`add_atomically`, or give zero. As in `load_words`, the predicate lets several be in flight."""
+    return cute.arch.inline_ptx(
+        "{ .reg .pred wanted; setp.ne.b64 wanted, {$r1}, 0; mov.b64 {$w0}, 0; "
+        + (
+            "@wanted red.relaxed.gpu.global.add.u64 [{$r0}], {$r1}; }"
+            if red
+            else "@wanted atom.relaxed.gpu.global.add.u64 {$w0}, [{$r0}], {$r1}; }"
+        ),
+        write_only_types=[Int64],
+        read_only_args=[address, value],
+    )
+
+
 @cute.jit
 def take(cell: cute.Pointer) -> Any:
     """Read what other blocks left in a scratch cell, and leave it zero for the next call."""

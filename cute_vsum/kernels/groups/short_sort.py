@@ -1,0 +1,157 @@
+"""A stable counting sort of a short index, in one launch where a radix sort takes ten.
+
+Each block owns a range of *buckets* and reads the whole index twice, so no block needs another. Bucket 0
+is the rows of no group, bucket g + 1 is group g, and the last takes every index that is too large.
+"""
+
+from typing import Any, NamedTuple
+
+import cuda.bindings.driver as cuda
+import cutlass
+from cutlass import Boolean, Constexpr, Int32, Int64, Uint32, cute
+
+from cute_vsum.kernels import launch
+from cute_vsum.kernels.groups import operands
+from cute_vsum.kernels.primitives import control, memory
+from cute_vsum.plan.dtypes import TYPES
+from cute_vsum.plan.grids import ceil_div
+from cute_vsum.plan.groups import SHORT_SORT_BUCKETS
+from cute_vsum.plan.spec import WARP_THREADS, KernelSpec
+
+
+class Sort(NamedTuple):
+    index: Int64
+    stride: Int64  # in bytes
+    order: Int64
+    offsets: Int64
+    rows: Int32
+    groups: Int32
+    buckets: Int32  # for each block
+    share: Int32  # rows for each warp
+
+
+class Tally(NamedTuple):
+    """Shared memory."""
+
+    counts: cute.Pointer  # for each warp and bucket; then where the warp's next row goes within the bucket
+    starts: cute.Pointer  # of each bucket
+    subtotals: cute.Pointer  # the rows of earlier blocks' buckets, then of each 32 of this block's
+
+
+@cute.jit
+def launch_short_sort(
+    spec: Constexpr[KernelSpec],
+    blocks: Int64,
+    stream: cuda.CUstream,
+    scratch: Int64,
+    order: Int64,
+    offsets: Int64,
+    index: Int64,
+    stride: Int64,
+    rows: Int64,
+    groups: Int64,
+) -> None:
+    buckets = cutlass.min(ceil_div(groups + 2, blocks), SHORT_SORT_BUCKETS)
+    share = ceil_div(rows, spec.max_threads) * WARP_THREADS
+    job = Sort(
+        index, stride * TYPES[spec.labels].size, order, offsets, *map(Int32, (rows, groups, buckets, share))
+    )
+    launch.start(spec, short_sort_kernel(spec, job), ceil_div(groups + 2, buckets), spec.max_threads, stream)
+
+
+@cute.kernel
+def short_sort_kernel(spec: Constexpr[KernelSpec], job: Sort) -> None:
+    thread, warps = cute.arch.thread_idx()[0], spec.max_threads // WARP_THREADS
+    sizes = warps * SHORT_SORT_BUCKETS, SHORT_SORT_BUCKETS, 1 + SHORT_SORT_BUCKETS // WARP_THREADS
+    tally = Tally(*[memory.shared_array(Int32, size) for size in sizes])
+    for cell in cutlass.range(thread, warps * job.buckets, spec.max_threads):
+        tally.counts[cell] = Int32(0)
+    if thread == 0:
+        tally.subtotals[0] = Int32(0)
+    cute.arch.sync_threads()
+    earlier = _inclusive_scan(_for_own_rows(spec, _count, job, tally))
+    if cute.arch.lane_idx() == WARP_THREADS - 1:
+        memory.add_in_block(tally.subtotals, earlier)
+    cute.arch.sync_threads()
+    _find_starts(spec, job, tally)
+    _for_own_rows(spec, _place, job, tally)
+
+
+@cute.jit
+def _for_own_rows(spec: Constexpr[KernelSpec], visit: Constexpr[Any], job: Sort, tally: Tally) -> Int32:
+    """Visit this warp's rows in order, and return how many of the thread's belong to earlier blocks."""
+    warp, earlier = cute.arch.warp_idx(), Int32(0)
+    own = tally._replace(counts=tally.counts + warp * job.buckets)
+    end = cutlass.min((warp + 1) * job.share, job.rows)
+    for first in cutlass.range(warp * job.share, end, spec.loads * WARP_THREADS, unroll=1):
+        earlier += _visit_batch(spec, visit, job, own, first + cute.arch.lane_idx(), end)
+    return earlier
+
+
+def _visit_batch(spec: KernelSpec, visit: Any, job: Sort, tally: Tally, first: Int32, end: Int32) -> Int32:
+    rows = [first + load * WARP_THREADS for load in range(spec.loads)]
+    labels = [operands.load_label(spec, job.index, job.stride, row, row < end) for row in rows]
+    cute.arch.sync_warp()
+    earlier = Int32(0)
+    for row, label in zip(rows, labels, strict=True):
+        bucket = Int32(cutlass.min(cutlass.max(label, -1), label.dtype(job.groups))) + 1 - _first_bucket(job)
+        visit(job, tally, row, bucket, (row < end) & (Uint32(bucket) < Uint32(job.buckets)))
+        earlier += Int32((row < end) & (bucket < 0))
+    return earlier
+
+
+def _first_bucket(job: Sort) -> Int32:
+    return cute.arch.block_idx()[0] * job.buckets
+
+
+@cute.jit
+def _count(job: Sort, tally: Tally, row: Int32, bucket: Int32, is_own: Boolean) -> None:
+    if is_own:
+        memory.add_in_block(tally.counts + bucket, Int32(1))
+
+
+@cute.jit
+def _place(job: Sort, tally: Tally, row: Int32, bucket: Int32, is_own: Boolean) -> None:
+    if cute.arch.vote_any_sync(is_own):
+        peers = control.lanes_like(Int32(cutlass.select_(is_own, bucket, Int32(-1))))
+        rank, lane = Int32(0), Uint32(cute.arch.lane_idx())
+        if is_own:
+            rank = tally.counts[bucket] + Int32(cute.arch.popc(peers & ((Uint32(1) << lane) - 1)))
+            memory.pointer(Int64, job.order)[tally.starts[bucket] + rank] = Int64(row)
+        cute.arch.sync_warp()
+        if is_own & (peers >> lane == 1):
+            tally.counts[bucket] = rank + 1
+        cute.arch.sync_warp()
+
+
+@cute.jit
+def _find_starts(spec: Constexpr[KernelSpec], job: Sort, tally: Tally) -> None:
+    """A thread for each bucket. Every thread of the block must call this."""
+    bucket, warp, rows = cute.arch.thread_idx()[0], cute.arch.warp_idx(), Int32(0)
+    is_bucket = bucket < job.buckets
+    if is_bucket:
+        for other in cutlass.range(spec.max_threads // WARP_THREADS, unroll=8):
+            cell = tally.counts + (other * job.buckets + bucket)
+            count = cell[0]
+            cell[0] = rows
+            rows += count
+    end = _inclusive_scan(rows)
+    if is_bucket & (cute.arch.lane_idx() == WARP_THREADS - 1):
+        tally.subtotals[warp + 1] = end
+    cute.arch.sync_threads()
+    if is_bucket:
+        for other in cutlass.range(warp + 1):
+            end += tally.subtotals[other]
+        tally.starts[bucket] = end - rows
+        if _first_bucket(job) + bucket <= job.groups:
+            memory.pointer(Int64, job.offsets)[_first_bucket(job) + bucket] = Int64(end)
+    cute.arch.sync_threads()
+
+
+def _inclusive_scan(value: Int32) -> Int32:
+    """Add the values of all lanes up to this one."""
+    lane = cute.arch.lane_idx()
+    for distance in (1, 2, 4, 8, 16):
+        below = cute.arch.shuffle_sync(value, (lane - distance) & (WARP_THREADS - 1))
+        value += Int32(cutlass.select_(lane >= distance, below, Int32(0)))
+    return value
