@@ -10,7 +10,6 @@ import torch
 from cute_vsum import jit
 from cute_vsum.device.card import card_of
 from cute_vsum.device.scratch import Scratch, scratch_for
-from cute_vsum.plan.grids import ceil_div
 from cute_vsum.plan.groups import (
     GroupedSum,
     GroupPlanner,
@@ -124,21 +123,12 @@ class GroupsLauncher:
 
     def scatter(self, job: GroupedSum, targets: tuple[int, ...], index: Labels) -> None:
         kind, axes = self.planner.classify_scatter(job, index.type)
-        launch, outputs = self._launch_for(kind), job.groups * job.width
-        passes = max(ceil_div(outputs, self.planner.outputs_per_table(job)), 1)
-        each = ceil_div(outputs, passes)
-        table = allocator_for(self._index)((each * self.planner.table_words,), (1,), torch.int64)
-        for first in range(0, outputs or 1, each or 1):  # even no outputs have their index checked
+        launch, passes = self._launch_for(kind), self.planner.passes(job)
+        table = allocator_for(self._index)((passes.table_words,), (1,), torch.int64)
+        sizes = index.address, index.stride, table.data_ptr(), job.groups, passes.padded_width
+        for part in passes.parts:
             table.zero_()
-            sizes = (
-                index.address,
-                index.stride,
-                table.data_ptr(),
-                job.groups,
-                first,
-                min(each, outputs - first),
-            )
-            launch.run((*targets, *job.addresses, *sizes, *axes))
+            launch.run((*targets, *job.addresses, *sizes, *part, *axes))
 
     def _launch_for(self, kind: SegmentClass | ScatterClass) -> Launch:
         if kind not in self._launches:

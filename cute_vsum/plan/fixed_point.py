@@ -89,6 +89,10 @@ def exact_pieces(
 
 
 @cache
-def terms_per_thread(accumulator: str, term: Term) -> int:
+def piece_count(term: Term) -> int:
     ones = [(factor, [1] * (1 + is_halved(factor))) for factor in term.factors]
-    return ADDITIONS_PER_THREAD[accumulator] // len(exact_pieces(ones, min, min))
+    return len(exact_pieces(ones, min, min))
+
+
+def terms_per_thread(accumulator: str, term: Term) -> int:
+    return ADDITIONS_PER_THREAD[accumulator] // piece_count(term)

@@ -50,7 +50,7 @@ class SegmentTile(NamedTuple):
     short_rows: int  # a longer group gets the whole warp
     log_leaf: int  # the rows under a node of the first level
     log_fan: int  # the nodes under one of the next level
-    most_blocks: int
+    most_blocks: int  # where warps take turns
 
 
 class ScatterTile(NamedTuple):

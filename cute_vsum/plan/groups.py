@@ -5,12 +5,12 @@ A *row* is a position along the grouped dimension, and a *column* a position in 
 
 from typing import Final, NamedTuple
 
-from cute_vsum.plan import tuning
-from cute_vsum.plan.grids import MAX_BLOCKS, ScatterTile, SegmentTile
+from cute_vsum.plan import table, tuning
+from cute_vsum.plan.grids import MAX_BLOCKS, ScatterTile, SegmentTile, ceil_div
 from cute_vsum.plan.layout import Axis
 from cute_vsum.plan.planner import Planner
 from cute_vsum.plan.problem import choose_accumulator, choose_bounds
-from cute_vsum.plan.spec import FIRST_PARTIAL_WORD, PACKET_BYTES, KernelSpec, Plan, Step
+from cute_vsum.plan.spec import FIRST_PARTIAL_WORD, PACKET_BYTES, WARP_THREADS, KernelSpec, Plan, Step
 from cute_vsum.plan.strided import NARROW_INDEX_BITS
 from cute_vsum.plan.tiles import MAX_THREAD_WORDS
 from cute_vsum.plan.tuning import MIB, Card
@@ -32,6 +32,7 @@ SHORT_SORT_BUCKETS: Final = 512  # in one block
 
 # Measured on an NVIDIA H100 80GB HBM3, and used on every card.
 SEGMENT_THREADS = 128
+SPARSE_BLOCKS_PER_MULTIPROCESSOR = 48
 SCATTER_THREADS = 512
 SCATTER_BLOCKS_PER_MULTIPROCESSOR = 2
 MOST_SHORT_SORT_ROWS = 2**17
@@ -77,6 +78,14 @@ class ScatterClass(NamedTuple):
     is_wide: bool
 
 
+class Passes(NamedTuple):
+    """Where a table of all outputs would be too large, each pass over the input serves some."""
+
+    padded_width: int
+    table_words: int
+    parts: list[tuple[int, int]]  # the first output, and how many
+
+
 class GroupPlanner:
     def __init__(self, planner: Planner, card: Card) -> None:
         self._planner, self._card = planner, card
@@ -88,7 +97,6 @@ class GroupPlanner:
         self._scatter_spec = planner.spec._replace(
             program="scatter", mapping="scatter", problem=problem, accumulator=accumulator, items=1
         )
-        self.table_words = self._scatter_spec.node_words  # for each output
 
     def scatters(self, job: GroupedSum) -> bool:
         """Choose between atomics into a table and a sort, by sizes alone: a kept sort must change no bit."""
@@ -96,17 +104,24 @@ class GroupPlanner:
         sort_bytes = SORT_BYTES_PER_ROW * rows + SORT_BYTES_PER_GROUP * job.groups
         if rows > MOST_SORTED_ROWS or sort_bytes > self._memory_limit(job):
             return True
-        table_bytes = 8 * self.table_words * job.groups * job.width
+        table_bytes = (
+            8 * table.words_per_output(self._scatter_spec, rows) * job.groups * table.padded_width(job.width)
+        )
         is_narrow = job.width <= MOST_SCATTERED_COLUMNS
         return is_narrow and table_bytes <= TABLE_BYTES_WORTH_A_SORT + TABLE_BYTES_WORTH_A_ROW * rows
 
-    def outputs_per_table(self, job: GroupedSum) -> int:
-        """More outputs than this take several passes over the input."""
-        return min(self._memory_limit(job) // 8, 2**NARROW_INDEX_BITS) // self.table_words
+    def passes(self, job: GroupedSum) -> Passes:
+        padded, words = table.padded_width(job.width), table.words_per_output(self._scatter_spec, job.rows[0])
+        outputs = job.groups * padded
+        count = max(ceil_div(outputs, min(self._memory_limit(job) // 8, 2**NARROW_INDEX_BITS) // words), 1)
+        each = ceil_div(outputs, count * WARP_THREADS) * WARP_THREADS  # so that the planes start on sectors
+        # Even no outputs have their index checked.
+        parts = [(first, min(each, outputs - first)) for first in range(0, outputs or 1, each or 1)]
+        return Passes(padded, table.HEADER_WORDS + each * words, parts)
 
     def classify_scatter(self, job: GroupedSum, labels: str) -> tuple[ScatterClass, tuple[int, ...]]:
         columns = _padded(job)
-        is_wide = max(job.width, job.groups * job.width) > 2**NARROW_INDEX_BITS
+        is_wide = max(job.groups, 1) * table.padded_width(job.width) > 2**NARROW_INDEX_BITS
         return ScatterClass(labels, len(columns), is_wide), sum(columns, job.rows)
 
     def classify_segments(
@@ -183,16 +198,15 @@ def _segment_step(spec: KernelSpec, kind: SegmentClass, card: Card) -> Step:
         items //= 2
     log_packets = max(kind.log_width - (items.bit_length() - 1), 0)
     log_lanes = 0 if kind.has_adjacent_rows else min(log_packets, LOG_WARP_THREADS)
-    log_slots = LOG_WARP_THREADS - log_lanes
-    log_loads = 2 if items * sum(spec.operand_bytes) >= PACKET_BYTES else 3 if log_lanes else 4
-    log_members = min(max(kind.log_rows - kind.log_groups - log_loads, 0), log_slots)
+    log_slots, log_length = LOG_WARP_THREADS - log_lanes, kind.log_rows - kind.log_groups
+    packet_bytes = items * sum(spec.operand_bytes)
+    log_loads = 2 if items > 4 or packet_bytes > PACKET_BYTES else 3 if log_lanes or packet_bytes > 4 else 4
+    log_members = min(max(log_length - log_loads, 0), log_slots)
+    log_leaf = _log_leaf(spec, log_slots, log_length)
 
-    log_leaf = log_slots + (9 if spec.is_fixed_point else 7)
-    node_bytes = 8 * spec.node_words  # of one column
-    while node_bytes * 8 > spec.operand_bytes[0] << log_leaf:
-        log_leaf += 1
     log_tasks = max(kind.log_groups, kind.log_rows - log_leaf) + log_packets - log_lanes
     is_wide = max(log_tasks, kind.log_rows, kind.log_width) > NARROW_INDEX_BITS
+    is_sparse = log_length <= 0 and log_slots == 0  # starting a block for every few groups would be the limit
     spec = spec._replace(
         mapping="sorted" if kind.is_sorted else "segments",
         finish="alone" if log_slots == 0 else "single_pass",
@@ -200,25 +214,39 @@ def _segment_step(spec: KernelSpec, kind: SegmentClass, card: Card) -> Step:
         items=items,
         readers=kind.readers if items > 1 else spec.readers,
         loads=2**log_loads,
-        max_threads=min(SEGMENT_THREADS, tuning.fixed_point_threads(spec))
-        if spec.is_fixed_point
-        else SEGMENT_THREADS,
+        max_threads=min(SEGMENT_THREADS, tuning.fixed_point_threads(spec) if spec.is_fixed_point else 1024),
         kept_rank=kind.kept_rank,
         summed_rank=1,
         wide=is_wide,
-        takes_turns=is_wide or spec.is_repair,
+        is_sparse=is_sparse,
     )
-    if not spec.is_fixed_point:
-        spec = spec._replace(min_blocks=12 if items == 1 else 8 if items <= 4 else 6)
-    tile = SegmentTile(
-        log_lanes,
-        log_members,
-        short_rows=2 ** (log_members + log_loads + 3),
-        log_leaf=log_leaf,
-        log_fan=max(log_slots + 3, 5),
-        # A repair seldom has work, and then its blocks must be few.
-        most_blocks=tuning.resident_blocks(spec, card) * card.multiprocessors
-        if spec.is_repair
-        else MAX_BLOCKS,
+    most_blocks = SPARSE_BLOCKS_PER_MULTIPROCESSOR * card.multiprocessors if is_sparse else MAX_BLOCKS
+    if spec.is_repair:  # it seldom has work, and then its blocks must be few
+        most_blocks = tuning.resident_blocks(spec, card) * card.multiprocessors
+    short_rows = 2 ** (log_members + log_loads + 3)
+    tile = SegmentTile(log_lanes, log_members, short_rows, log_leaf, max(log_slots + 3, 5), most_blocks)
+    needs_flag = spec.is_bounds or spec.is_repair
+    return Step(spec._replace(min_blocks=_min_blocks(spec)), tile, FIRST_PARTIAL_WORD if needs_flag else 0)
+
+
+def _log_leaf(spec: KernelSpec, log_slots: int, log_length: int) -> int:
+    """Small leaves spread a long group well. But each is searched for, and its node takes memory."""
+    if spec.is_fixed_point or (log_slots == LOG_WARP_THREADS and log_length <= 8):
+        log_leaf = log_slots + 9
+    else:
+        log_leaf = log_slots + (7 if log_length > 0 else 6)
+    while 8 * spec.node_words > (spec.operand_bytes[0] << log_leaf) // 8:  # an eighth of the input
+        log_leaf += 1
+    return log_leaf
+
+
+def _min_blocks(spec: KernelSpec) -> int:
+    """Return the blocks that an SM must have registers for. Only the simple kernels fit without spills."""
+    is_simple = (
+        len(spec.readers) == 1 and spec.problem.channels == 1 and spec.kept_rank == 2 and not spec.wide
     )
-    return Step(spec, tile, FIRST_PARTIAL_WORD if spec.is_bounds or spec.is_repair else 0)
+    if not is_simple or spec.accumulator not in ("float32", "float64", "interval") or spec.arch != 90:
+        return 1
+    if spec.items == 1:
+        return 10 if spec.operand_bytes[0] <= 4 and not spec.takes_turns else 6
+    return 6 if spec.finish == "alone" else 5

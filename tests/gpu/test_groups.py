@@ -155,3 +155,20 @@ def test_more_than_two_to_the_31_elements():
     # And as many results.
     spread = reduce(x[-512:].view(2, 256), by=Groups.from_index(index[-3:-1] * (rows - 1), rows))
     assert (spread[-1].sum().item(), spread[0, -1].item(), spread.count_nonzero().item()) == (256, 4, 512)
+
+
+@pytest.mark.parametrize("value", [2 - 2.0**-23, -(2 - 2.0**-23) * 2.0**127])
+@pytest.mark.parametrize("count", [2**24, 2**24 + 1, 5 * 2**24 + 3])
+def test_a_table_whose_words_are_full(value, count):
+    x, index = torch.tensor(value).cuda().expand(count), torch.tensor(1).cuda().expand(count)
+    assert reduce(x, by=Groups.from_index(index, 2), dtype=torch.float64).tolist() == [0, value * count]
+    assert mean(x, by=Groups.from_index(index, 2))[1].item() == value
+
+
+def test_float64_past_the_rows_of_one_launch():
+    count, value = 2**31 + 2**30, -(2 - 2.0**-52) * 2.0**30
+    x, index = (
+        torch.tensor(value, dtype=torch.float64).cuda().expand(count),
+        torch.tensor(0).cuda().expand(count),
+    )
+    assert reduce(x, by=Groups.from_index(index, 1)).item() == value * count

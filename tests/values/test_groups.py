@@ -95,8 +95,8 @@ def test_exact_whatever_the_order_and_the_packing(device, dtype, width):
 
 @pytest.mark.parametrize("value", [(2 - 2.0**-23) / 2, -(2 - 2.0**-23) * 2.0**127, 2.0**-149])
 @pytest.mark.parametrize("size", [1, 5000])
-def test_limbs_that_overflow_many_times(device, value, size):
-    count = 600 * size if size > 1 else 50_000
+def test_many_full_mantissas(device, value, size):
+    count = 60 * size if size > 1 else 50_000
     x, index = torch.full((count,), value, device=device), torch.arange(count) % size
     total = reduce(x, by=by_index(index, size, device), dtype=torch.float64, precision="exact")
     assert set(total.tolist()) == {Fraction(value) * (count // size)}

@@ -58,5 +58,5 @@ def load_label(
     spec: KernelSpec, labels: Int64, stride: Int64, position: Any, present: Boolean
 ) -> Int32 | Int64:
     (offset,) = axes.times(position, (stride,))
-    words = memory.load_words(labels + offset, TYPES[spec.labels].size, present, False)
+    words = memory.load_words(labels + offset, TYPES[spec.labels].size, present, spec.mapping == "scatter")
     return elements.decode(spec.labels, words, 1, spec.arch)[0]

@@ -1,37 +1,36 @@
-"""Sums by index with no sort: one kernel adds every term into a table, and a second rounds the table."""
+"""Sums by index with no sort: one kernel adds every term into a table, and another rounds the table."""
 
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Constexpr, Int32, Int64, Uint64, cute
+from cutlass import Boolean, Constexpr, Int32, Int64, Uint64, cute, select_
 
 from cute_vsum.kernels import arguments, launch
-from cute_vsum.kernels.accumulate import terms
+from cute_vsum.kernels.accumulate import fixed_point, terms
 from cute_vsum.kernels.arguments import Arguments
+from cute_vsum.kernels.finish import fixed_point as finish_fixed_point
 from cute_vsum.kernels.finish import sink
 from cute_vsum.kernels.finish.sink import Target
 from cute_vsum.kernels.groups import operands, table
 from cute_vsum.kernels.groups.operands import Operands
-from cute_vsum.kernels.groups.table import Table
+from cute_vsum.kernels.groups.table import Table, Used
 from cute_vsum.kernels.load import axes
-from cute_vsum.kernels.load.packets import Addresses
-from cute_vsum.kernels.primitives import control, limbs, memory
+from cute_vsum.kernels.load.packets import Addresses, Packet
+from cute_vsum.kernels.primitives import control
 from cute_vsum.kernels.primitives.arithmetic import Divisor, divide_with_remainder, divisor_of
 from cute_vsum.plan.grids import ceil_div
 from cute_vsum.plan.groups import BAD_INDEX
 from cute_vsum.plan.spec import KernelSpec
-
-ROUNDING_THREADS = 256
+from cute_vsum.plan.table import SPARE_PLANES, rows_per_launch
+from cute_vsum.plan.tuning import fixed_point_threads
 
 
 class Scatter(NamedTuple):
     operands: Operands
-    rows: Int64
     groups: Int64
-    table: Int64
-    first_output: Int64  # that the table holds, counting each group's columns in turn
-    outputs: Int32
-    width: Divisor
+    totals: Table
+    first_output: Int64  # that the table holds, counting each group's padded columns in turn
+    padded_width: Divisor
     lanes: Divisor  # neighbouring threads that read neighbouring columns
     tiles: Divisor  # of that many columns
     slots: Int32  # rows that a block reads side by side
@@ -41,88 +40,130 @@ class Scatter(NamedTuple):
 @cute.jit
 def launch_scatter(spec: Constexpr[KernelSpec], *values: Any) -> None:
     given = arguments.read(spec, values)
-    job = _describe(spec, given)
-    launch.start(
-        spec, scatter_kernel(spec, job), job.tiles.value * Int64(job.splits), spec.max_threads, given.stream
+    job, rows = _describe(spec, given)
+    by_output = spec._replace(
+        max_threads=fixed_point_threads(spec) if spec.is_fixed_point else 256, min_blocks=1
     )
-    blocks = cutlass.max(ceil_div(job.outputs, ROUNDING_THREADS), 1)
-    launch.start(spec, round_table_kernel(spec, job, given.target), blocks, ROUNDING_THREADS, given.stream)
+    blocks, first = cutlass.max(ceil_div(job.totals.pitch, by_output.max_threads), 1), Int64(0)
+    while first < rows:
+        end = cutlass.min(first + rows_per_launch(spec), rows)
+        kernel = scatter_kernel(spec, job, first, end)
+        launch.start(spec, kernel, job.tiles.value * Int64(job.splits), spec.max_threads, given.stream)
+        first = end
+        if cutlass.const_expr(spec.is_fixed_point):
+            if end < rows:
+                launch.start(
+                    by_output,
+                    carry_kernel(by_output, job.totals),
+                    blocks,
+                    by_output.max_threads,
+                    given.stream,
+                )
+    launch.start(
+        by_output,
+        round_table_kernel(by_output, job, given.target),
+        blocks,
+        by_output.max_threads,
+        given.stream,
+    )
 
 
 @cute.kernel
-def scatter_kernel(spec: Constexpr[KernelSpec], job: Scatter) -> None:
-    cells = table.open_cache(spec, job.table, job.outputs)
+def scatter_kernel(spec: Constexpr[KernelSpec], job: Scatter, first: Int64, end: Int64) -> None:
+    cache = table.open_cache(spec)
     split, tile = divide_with_remainder(cute.arch.block_idx()[0], job.tiles)
     slot, lane = divide_with_remainder(cute.arch.thread_idx()[0], job.lanes)
     index = axes.index_type(spec)
     column = index(tile) * index(job.lanes.value) + index(lane)
     addresses, _ = operands.column_at(job.operands, column)
-    row = Int64(cutlass.select_(slot < job.slots, Int64(split * spec.loads * job.slots + slot), job.rows))
-    is_sound = Boolean(True)
-    while cute.arch.vote_any_sync(row < job.rows):  # the vote also keeps the warp together
-        is_sound &= _add_batch(spec, job, cells, addresses, row, column)
+    row = Int64(select_(slot < job.slots, first + Int64(split * spec.loads * job.slots + slot), end))
+    used, is_sound = Used(Int32(0), Int32(0)), Boolean(True)
+    while cute.arch.vote_any_sync(row < end):  # the vote also keeps the warp together
+        batch = _read_batch(spec, job, addresses, column, row, end)
+        for load in cutlass.range_constexpr(spec.loads):
+            group, packet = batch[load]
+            is_sound &= group < job.groups
+            output = group * job.padded_width.value + Int64(column) - job.first_output
+            if (
+                packet.present
+                & (Uint64(group) < Uint64(job.groups))
+                & (Uint64(output) < Uint64(job.totals.pitch))
+            ):
+                used = _add_channels(spec, job.totals, cache, Int32(output), packet, used)
         row += Int64(job.splits * spec.loads * job.slots)
-    table.flush_cache(spec, cells)
+    table.flush_cache(spec, job.totals, cache, used)
     control.fail_unless(is_sound, BAD_INDEX)
 
 
 @cute.kernel
+def carry_kernel(spec: Constexpr[KernelSpec], totals: Table) -> None:
+    own = _own_output(spec)
+    if own < totals.pitch:
+        for channel in cutlass.range(spec.problem.channels, unroll=1):
+            table.pass_carries(spec, totals, own + channel * totals.pitch)
+
+
+@cute.kernel
 def round_table_kernel(spec: Constexpr[KernelSpec], job: Scatter, target: Target) -> None:
-    own = cute.arch.block_idx()[0] * ROUNDING_THREADS + cute.arch.thread_idx()[0]
-    if own < job.outputs:
-        group, column = divide_with_remainder(axes.index_type(spec)(job.first_output + Int64(own)), job.width)
+    own = _own_output(spec)
+    group, column = divide_with_remainder(
+        axes.index_type(spec)(job.first_output + Int64(own)), job.padded_width
+    )
+    if (own < job.totals.pitch) & (column < job.operands.packets):
         output = operands.column_at(job.operands, column)[1] + Int64(group) * job.operands.group_stride
-        sink.store(
-            spec, _results(spec, memory.pointer(Int64, job.table) + own, job.outputs, target), target, output
-        )
+        sink.store(spec, _results(spec, job.totals, own, target), target, output)
 
 
-def _describe(spec: KernelSpec, given: Arguments) -> Scatter:
-    index, stride, address, groups, first_output, outputs, *sizes = given.sizes
+def _describe(spec: KernelSpec, given: Arguments) -> tuple[Scatter, Int64]:
+    index, stride, address, groups, padded_width, first_output, outputs, *sizes = given.sizes
     described, rows = operands.describe(spec, given.addresses, index, stride, tuple(sizes))
-    width = divisor_of(Int64(described.packets))
-    tiles = ceil_div(width.value, spec.max_threads)
-    lanes = ceil_div(width.value, tiles)
+    width = cutlass.max(Int64(described.packets), 1)
+    tiles = ceil_div(width, spec.max_threads)
+    lanes = ceil_div(width, tiles)
     slots = spec.max_threads // lanes
     splits = cutlass.max(cutlass.min(ceil_div(rows, slots * spec.loads), given.tile.blocks // tiles), 1)
-    divisors = width, divisor_of(lanes), divisor_of(tiles)
-    return Scatter(
-        described, rows, groups, address, first_output, Int32(outputs), *divisors, Int32(slots), Int32(splits)
-    )
+    totals = Table(address, Int32(outputs), Int32(rows > rows_per_launch(spec)) * SPARE_PLANES)
+    divisors = divisor_of(padded_width), divisor_of(lanes), divisor_of(tiles)
+    return Scatter(described, groups, totals, first_output, *divisors, Int32(slots), Int32(splits)), rows
 
 
-def _add_batch(
-    spec: KernelSpec, job: Scatter, cells: Table, addresses: Addresses, first: Int64, column: Any
-) -> Boolean:
-    """Tell whether every index was below the number of groups."""
-    given, batch, additions, is_sound = job.operands, [], [], Boolean(True)
-    for load in range(spec.loads):
-        row = first + Int64(load * job.slots)
-        is_row = row < job.rows
-        place = axes.plus(addresses, axes.times(row, given.row_strides))
-        packet = operands.read(spec, given, place, is_row & (column < given.packets))
-        batch.append(
-            (operands.load_label(spec, given.labels, given.label_stride, row, is_row), is_row, packet)
-        )
-    for label, is_row, packet in batch:
-        group = Int64(label)
-        is_sound &= cutlass.not_(is_row) | (group < job.groups)
-        output = group * job.width.value + Int64(column) - job.first_output
-        is_wanted = (
-            packet.present & (Uint64(group) < Uint64(job.groups)) & (Uint64(output) < Uint64(job.outputs))
-        )
-        for channel, (product,) in enumerate(terms.products(spec, packet)[0]):
-            additions += table.additions_of(spec, cells, Int32(output), channel, product, is_wanted)
-    table.add(spec, cells, additions)
-    return is_sound
-
-
-def _results(spec: KernelSpec, words: cute.Pointer, pitch: Int32, target: Target) -> list[sink.Result]:
-    channels = range(spec.problem.channels)
-    if spec.accumulator == "int64":
-        return sink.results_of_bounds(spec, [[(words[channel * pitch],) for channel in channels]], target)
-    totals = [
-        limbs.leading_bits(spec.limbs, words + pitch * (channel * spec.channel_words), pitch)
-        for channel in channels
+def _read_batch(
+    spec: KernelSpec, job: Scatter, addresses: Addresses, column: Any, first: Int64, end: Int64
+) -> list[tuple[Int64, Packet]]:
+    """Return each row's group, which is negative past the end, and its packet."""
+    given, rows = job.operands, [first + Int64(load * job.slots) for load in range(spec.loads)]
+    labels = [operands.load_label(spec, given.labels, given.label_stride, row, row < end) for row in rows]
+    places = [axes.plus(addresses, axes.times(row, given.row_strides)) for row in rows]
+    packets = [
+        operands.read(spec, given, place, (row < end) & (column < given.packets))
+        for row, place in zip(rows, places, strict=True)
     ]
-    return [sink.result_of_limbs(spec, totals, target)]
+    cute.arch.sync_warp()  # as in `packets.add_batch`
+    groups = (
+        Int64(select_(row < end, Int64(label), Int64(-1))) for row, label in zip(rows, labels, strict=True)
+    )
+    return list(zip(groups, packets, strict=True))
+
+
+def _add_channels(
+    spec: KernelSpec, totals: Table, cache: cute.Pointer, output: Int32, packet: Packet, used: Used
+) -> Used:
+    for channel, (product,) in enumerate(terms.products(spec, packet)[0]):
+        used = table.add(spec, totals, cache, output, channel, product, used)
+    return used
+
+
+def _own_output(spec: KernelSpec) -> Int32:
+    return cute.arch.block_idx()[0] * spec.max_threads + cute.arch.thread_idx()[0]
+
+
+def _results(spec: KernelSpec, totals: Table, own: Int32, target: Target) -> list[sink.Result]:
+    outputs = [own + channel * totals.pitch for channel in range(spec.problem.channels)]
+    if not spec.is_fixed_point:
+        return sink.results_of_bounds(
+            spec, [[(table.read_integer(spec, totals, output),) for output in outputs]], target
+        )
+    cells = fixed_point.allocate(spec) + cute.arch.thread_idx()[0]
+    for channel, output in enumerate(outputs):
+        table.read_limbs(spec, totals, output, cells + channel * spec.channel_words * spec.max_threads)
+    return [sink.result_of_limbs(spec, finish_fixed_point.read_totals(spec, cells), target)]

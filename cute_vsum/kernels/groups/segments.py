@@ -45,12 +45,12 @@ class Level(NamedTuple):
 def launch_segments(spec: Constexpr[KernelSpec], *values: Any) -> None:
     given = arguments.read(spec, values)
     tree, deal = _describe(spec, given)
-    tile, scratch = given.tile, given.target.scratch
+    tile, scratch, for_nodes = given.tile, given.target.scratch, spec._replace(is_sparse=False)
     levels, first_node, log_span = Int32(0), Int64(0), tile.log_leaf
     while Int64(tree.rows) >> log_span > 1:
         count = Int64(tree.rows) >> log_span
         level = Level(first_node, Int32(log_span))
-        _launch(spec, nodes_kernel, tree._replace(levels=levels), deal, count, given, scratch, level)
+        _launch(for_nodes, nodes_kernel, tree._replace(levels=levels), deal, count, given, scratch, level)
         levels, first_node, log_span = levels + 1, first_node + count, log_span + tile.log_fan
     bundles = ceil_div(Int64(deal.groups), Int64(WARP_THREADS) >> (tile.log_lanes + tile.log_members))
     bundles = cutlass.max(bundles, 1)  # even no groups have their offsets checked
@@ -101,7 +101,8 @@ def _launch(
     spec: KernelSpec, kernel: Any, tree: Tree, deal: Deal, stretches: Int64, given: Arguments, *others: Any
 ) -> None:
     tasks = stretches * deal.tiles.value
-    blocks = cutlass.min(ceil_div(tasks, spec.max_threads // WARP_THREADS), given.tile.most_blocks)
+    blocks = ceil_div(tasks, spec.max_threads // WARP_THREADS)
+    blocks = cutlass.min(blocks, given.tile.most_blocks) if spec.takes_turns else blocks
     call = kernel(spec, tree, deal._replace(tasks=deal.tasks.dtype(tasks)), *others)
     launch.start(
         spec, call, blocks, spec.max_threads, given.stream, Boolean(spec.is_repair) | (tree.levels > 0)
@@ -222,16 +223,17 @@ def _sum_group(
         is_wanted & (end - begin > end.dtype(deal.short_rows)) & (team.members * team.nearest < WARP_THREADS)
     )
     is_wanted &= cutlass.not_(is_long)
+    target = target._replace(count=Float64(end - begin))
+    if cutlass.const_expr(spec.is_sparse and not spec.is_fixed_point):
+        if (
+            is_wanted & (begin == end) & (team.member == 0)
+        ):  # where most groups are empty, this is most of the work
+            _deliver(spec, registers.start(spec), target, output, tree.operands.output_item_stride)
+        is_wanted &= begin < end
     if cute.arch.vote_any_sync(is_wanted):
         state = stretch.team_total(spec, tree, team, begin, end.dtype(select_(is_wanted, end, begin)))
         if is_wanted & (team.member == 0):
-            _deliver(
-                spec,
-                state,
-                target._replace(count=Float64(end - begin)),
-                output,
-                tree.operands.output_item_stride,
-            )
+            _deliver(spec, state, target, output, tree.operands.output_item_stride)
     return Uint32(cute.arch.vote_ballot_sync(is_long))
 
 

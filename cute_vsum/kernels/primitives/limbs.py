@@ -27,7 +27,7 @@ def split(value: Int64) -> tuple[Int64, Int64]:
 
 
 @cute.jit
-def leading_bits(limbs: Constexpr[range], cells: cute.Pointer, stride: Int32) -> Leading:
+def leading_bits(limbs: Constexpr[range], cells: cute.Pointer, stride: Constexpr[int]) -> Leading:
     """`cells` holds the limbs, which may still owe carries, and then the two infinity flags."""
     # With signed digits the highest nonzero one gives the sign, so one pass from the low end does.
     # `recent` is the last two digits and the highest nonzero one before them; `window` is the
@@ -36,9 +36,7 @@ def leading_bits(limbs: Constexpr[range], cells: cute.Pointer, stride: Int32) ->
     window = (Int32(0), Int32(0), Int32(0), Int32(0))
     top, carry = Int32(0), Int64(0)
     for index in cutlass.range(len(limbs), unroll=len(limbs) if len(limbs) <= MOST_UNROLLED_LIMBS else 4):
-        word = cells[index * stride]
-        digit, carry = split(carry + Int64(Uint32(word)))  # by halves, as a word may fill all its bits
-        carry += word >> LIMB_BITS
+        digit, carry = split(carry + cells[index * stride])
         if digit != 0:
             top, window = index, (Int32(digit), recent[0], recent[1], recent[2])
         recent = (Int32(digit), recent[0], Int32(select_(recent[1] != 0, recent[1], recent[2])))

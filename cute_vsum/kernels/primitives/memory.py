@@ -75,7 +75,7 @@ def load_coherent(word: cute.Pointer, present: Boolean, default: Int64) -> Int64
     return value
 
 
-def store_coherent(word: cute.Pointer, value: Int64) -> None:
+def store_coherent(word: cute.Pointer, value: Any) -> None:
     cute.arch.store(word, value, sem="relaxed", scope="gpu")
 
 
@@ -89,18 +89,15 @@ def add_in_block(cell: cute.Pointer, value: Int32) -> Int32:
     return cute.arch.atomic_add(cell, value, sem="relaxed", scope="cta")
 
 
-def add_unless_zero(address: Int64, value: Int64, red: bool = False) -> Int64:
-    """`add_atomically`, or give zero. As in `load_words`, the predicate lets several be in flight."""
-    return cute.arch.inline_ptx(
-        "{ .reg .pred wanted; setp.ne.b64 wanted, {$r1}, 0; mov.b64 {$w0}, 0; "
-        + (
-            "@wanted red.relaxed.gpu.global.add.u64 [{$r0}], {$r1}; }"
-            if red
-            else "@wanted atom.relaxed.gpu.global.add.u64 {$w0}, [{$r0}], {$r1}; }"
-        ),
-        write_only_types=[Int64],
-        read_only_args=[address, value],
+def add_and_go_on(cell: cute.Pointer, value: Int64) -> None:
+    """`add_atomically` with no reply, which takes a quarter less time."""
+    cute.arch.inline_ptx(
+        "red.relaxed.gpu.global.add.u64 [{$r0}], {$r1};", read_only_args=[cell.toint(), value]
     )
+
+
+def raise_atomically(cell: cute.Pointer, value: Int32, scope: str) -> None:
+    cute.arch.atomic_max(cell, value, sem="relaxed", scope=scope)
 
 
 @cute.jit
