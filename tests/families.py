@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from tests.plans import meta, plan_of
+from tests.plans import grouped_plan, meta, plan_of
 
 
 class Family(NamedTuple):
@@ -95,4 +95,34 @@ FAMILIES = {
         {"dim": 0, **EXACT},
     ),
     "exact means": Family("rows one by one bins", (70, 99), options=ROWS | EXACT | MEAN, where=(70, 99)),
+}
+
+
+class GroupFamily(NamedTuple):
+    planned: str
+    by: str
+    shape: tuple[int, ...]
+    size: int
+    dtype: torch.dtype = torch.float32
+    options: dict = {}  # noqa: RUF012
+
+    def plan(self, card):
+        return grouped_plan(meta(self.shape, self.dtype), self.size, self.by, card, **self.options)
+
+
+GROUP_FAMILIES = {
+    "short segments": GroupFamily("segments 1 float64", "offsets", (70_001,), 9000),
+    "long segments": GroupFamily("segments 1 interval, segments 1 bins", "offsets", (70_001,), 3, F32, EXACT),
+    "narrow segments": GroupFamily("segments 4 float64", "offsets", (9001, 12), 70),
+    "wide segments": GroupFamily("segments 4 float64", "offsets", (4200, 132), 70),
+    "float64 segments": GroupFamily(
+        "segments 2 compensated, segments 1 limbs", "offsets", (4200, 6), 9, F64, EXACT
+    ),
+    "sorted": GroupFamily("sorted 4 interval, sorted 1 bins", "index", (4200, 128), 70, F32, EXACT),
+    "sorted means": GroupFamily("sorted 1 float64", "index", (900, 37), 70, F16, MEAN),
+    "sparse": GroupFamily("sorted 8 float64", "index", (300, 256), 500, BF16),
+    "exact sparse": GroupFamily("sorted 8 interval, sorted 1 bins", "index", (300, 256), 500, BF16, EXACT),
+    "scattered": GroupFamily("scatter 1 bins", "index", (20_001, 3), 3000),
+    "scattered means": GroupFamily("scatter 1 limbs", "index", (20_001,), 70, F64, MEAN),
+    "scattered integers": GroupFamily("scatter 1 int64", "index", (20_001,), 70, torch.int16),
 }

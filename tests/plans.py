@@ -6,9 +6,11 @@ from typing import NamedTuple
 import torch
 
 from cute_vsum.plan import grids
+from cute_vsum.plan.groups import GroupPlanner
 from cute_vsum.plan.planner import Planner
 from cute_vsum.plan.problem import choose_accumulator
 from cute_vsum.runtime.call import Call
+from cute_vsum.runtime.groups import job_of
 from cute_vsum.runtime.options import Options, dims_of
 from cute_vsum.runtime.recipe import Recipe
 from tests.cards import CARDS
@@ -71,3 +73,16 @@ def plan_of(x, card=CARDS[90], dim=None, weights=None, where=None, **options):
         call._kept, call._summed, call._outputs, call._count, addresses, recipe.is_total
     )
     return Planned(planner.plan(kind), sizes)
+
+
+def grouped_job(x, size, card=CARDS[90], **options):
+    """Return the planner and its description of a sum by groups along dim 0."""
+    planner = GroupPlanner(planner_for([x], len(x), card, dim=(0,), form="groups", **options), card)
+    return planner, job_of([x], meta((size, *x.shape[1:])), 0)
+
+
+def grouped_plan(x, size, by, card=CARDS[90], **options):
+    planner, job = grouped_job(x, size, card, **options)
+    if by == "index" and planner.scatters(job):
+        return planner.plan(planner.classify_scatter(job, "int64")[0])
+    return planner.plan(planner.classify_segments(job, "int64", by == "index")[0])

@@ -32,9 +32,8 @@ SHORT_SORT_BUCKETS: Final = 512  # in one block
 
 # Measured on an NVIDIA H100 80GB HBM3, and used on every card.
 SEGMENT_THREADS = 128
-SPARSE_BLOCKS_PER_MULTIPROCESSOR = 48
-SCATTER_THREADS = 512
-SCATTER_BLOCKS_PER_MULTIPROCESSOR = 2
+SPARSE_BLOCKS_PER_MULTIPROCESSOR = 96
+SCATTER_THREADS_PER_MULTIPROCESSOR = 1024
 MOST_SHORT_SORT_ROWS = 2**17
 SHORT_SORT_BLOCKS = 64  # if they have room for the buckets
 MOST_SCATTERED_COLUMNS = 8
@@ -181,15 +180,17 @@ def _padded(job: GroupedSum) -> list[Axis]:
 
 
 def _scatter_step(spec: KernelSpec, kind: ScatterClass, card: Card) -> Step:
+    is_simple = len(spec.readers) == 1 and spec.problem.channels == 1 and spec.accumulator != "limbs"
+    threads = 1024 if is_simple and not kind.is_wide else 512  # the others need more registers
     spec = spec._replace(
         labels=kind.labels,
         kept_rank=kind.kept_rank,
         summed_rank=1,
         wide=kind.is_wide,
         loads=4,
-        max_threads=SCATTER_THREADS,
+        max_threads=threads,
     )
-    return Step(spec, ScatterTile(SCATTER_BLOCKS_PER_MULTIPROCESSOR * card.multiprocessors), 0)
+    return Step(spec, ScatterTile(SCATTER_THREADS_PER_MULTIPROCESSOR // threads * card.multiprocessors), 0)
 
 
 def _segment_step(spec: KernelSpec, kind: SegmentClass, card: Card) -> Step:
@@ -249,4 +250,6 @@ def _min_blocks(spec: KernelSpec) -> int:
         return 1
     if spec.items == 1:
         return 10 if spec.operand_bytes[0] <= 4 and not spec.takes_turns else 6
-    return 6 if spec.finish == "alone" else 5
+    if spec.finish != "alone":
+        return 5
+    return 8 if spec.is_sparse and not spec.is_bounds and spec.loads == 4 else 6

@@ -46,18 +46,12 @@ class GroupsCall:
         return out, divisors
 
     def _write(self, operands: Sequence[Tensor], by: Grouping, out: Tensor, divisors: Tensor | None) -> None:
-        shape = operands[0].shape
-        strides = [layout.broadcast(operand.shape, operand.stride(), len(shape)) for operand in operands]
-        axes = list(zip(shape, *strides, out.stride(), strict=True))
-        rows = axes.pop(self._dim)
-        width = prod(axis[0] for axis in axes)
-        addresses = tuple(operand.data_ptr() for operand in operands)
-        job = GroupedSum(rows, layout.coalesce(axes)[0] if width else [], width, by.groups, addresses)
+        job = job_of(operands, out, self._dim)
         targets = (out.data_ptr(), 0 if divisors is None else divisors.data_ptr())[
             : 1 + self._recipe.has_divisors
         ]
 
-        launcher = self._recipe.launcher_for(rows[0], width)
+        launcher = self._recipe.launcher_for(job.rows[0], job.width)
         if by.size is not None and by.sorted is None and launcher.scatters(job):
             labels = by.labels.resolve_neg()
             launcher.scatter(job, targets, sorting.described(labels))
@@ -83,6 +77,16 @@ def run(
     checks.check_kinds(options, operands, out)
     memory.check_unwrapped(_tensors(options, operands, out))
     return GroupsCall(options, operands, out).run(operands, out, keep_divisors)
+
+
+def job_of(operands: Sequence[Tensor], out: Tensor, dim: int) -> GroupedSum:
+    shape = operands[0].shape
+    strides = [layout.broadcast(operand.shape, operand.stride(), len(shape)) for operand in operands]
+    axes = list(zip(shape, *strides, out.stride(), strict=True))
+    rows = axes.pop(dim)
+    width = prod(axis[0] for axis in axes)
+    addresses = tuple(operand.data_ptr() for operand in operands)
+    return GroupedSum(rows, layout.coalesce(axes)[0] if width else [], width, out.shape[dim], addresses)
 
 
 def _tensors(options: Options, operands: Sequence[Tensor], out: Tensor | None) -> list[Tensor]:

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from cute_vsum import jit
+from cute_vsum.plan.groups import plan_short_sort
 from cute_vsum.plan.spec import KernelSpec
 from tests.cards import CARDS
-from tests.families import FAMILIES, LONG
+from tests.families import FAMILIES, GROUP_FAMILIES, LONG
 from tests.oracle import DTYPES
 from tests.plans import meta, plan_of, planner_for
 
@@ -47,6 +48,20 @@ def test_families(ptx_of, name, arch):
         assert ("griddepcontrol" in ptx) == ((spec.has_sequel or spec.program == "repair") and arch >= 90)
 
 
+@pytest.mark.parametrize("arch", [80, 90, 120])
+@pytest.mark.parametrize("name", GROUP_FAMILIES)
+def test_group_families(ptx_of, name, arch):
+    specs = [step.spec for step in GROUP_FAMILIES[name].plan(CARDS[arch])]
+    assert (
+        ", ".join(f"{spec.mapping} {spec.items} {spec.accumulator}" for spec in specs)
+        == GROUP_FAMILIES[name].planned
+    )
+    for spec in specs:
+        ptx = ptx_of(spec)
+        assert has_wide_loads(ptx) == (spec.items > 1)
+        assert "__assertfail" in ptx
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_type_on_the_oldest_architecture(ptx_of, dtype):
     assert has_wide_loads(ptx_of(plan_of(meta(LONG, dtype), CARDS[80]).steps[0].spec))
@@ -63,6 +78,7 @@ def test_lists_and_states(ptx_of, arch):
         assert has_wide_loads(ptx_of(step.spec))
     for program in ("upload", "round_state"):
         assert "st.global" in ptx_of(KernelSpec(program, arch))
+    assert "match.any" in ptx_of(plan_short_sort("int32", CARDS[arch])[0].spec)
 
 
 @pytest.mark.parametrize(("precision", "addition"), [("high", "add.f64"), ("fast", "add.f32")])

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from cute_vsum import ExactSum, mean, norm, reduce, reduce_all
+from cute_vsum import ExactSum, Groups, mean, norm, reduce, reduce_all
 from cute_vsum.device.card import card_of
 from cute_vsum.plan.grids import span_grid
 from cute_vsum.plan.spec import RELAY_SPLITS
-from tests.families import FAMILIES
+from tests.families import FAMILIES, GROUP_FAMILIES
 from tests.oracle import small_integers
 
 pytestmark = pytest.mark.gpu
@@ -41,6 +41,33 @@ def test_family(name, launched):
         result = {"total": reduce, "mean": mean, "root": norm}[sink](x, **options).cpu()
         assert torch.equal(result, expected.to(result.dtype))
     assert launched == [family.plan(card_of(0)).steps] * 2
+
+
+@pytest.mark.parametrize("name", GROUP_FAMILIES)
+def test_group_family(name, launched):
+    family = GROUP_FAMILIES[name]
+    options, values = dict(family.options), small_integers(*family.shape).double()
+    function = mean if options.pop("sink", None) else reduce
+    index = torch.randint(family.size, family.shape[:1])
+    index[::3] = index[-1] = 1  # a hub
+    index = index.sort().values if family.by == "offsets" else index
+    counts, hub = torch.bincount(index, minlength=family.size), (index == 1).nonzero().flatten()
+    values[hub[[0, -1]]] = 0
+    expected = values.new_zeros(family.size, *family.shape[1:]).index_add_(0, index, values)
+    if function is mean:
+        expected, options["empty"] = (expected.t() / counts.clamp(min=1)).t(), 0
+    if options.get("precision") == "exact":  # pairs that cancel call for a repair
+        values[hub[0]], values[hub[-1]] = 2.0**90, -(2.0**90)
+    offsets = torch.cat([counts[:1] * 0, counts.cumsum(0)])
+    by = (
+        Groups.from_offsets(offsets.cuda())
+        if family.by == "offsets"
+        else Groups.from_index(index.cuda(), family.size)
+    )
+    for _ in range(2):
+        result = function(values.to(family.dtype).cuda(), by=by, **options).cpu()
+        assert torch.equal(result, expected.to(result.dtype))
+    assert launched[-1] == family.plan(card_of(0))
 
 
 def test_relayed_partials(launched):

@@ -224,7 +224,7 @@ def _sum_group(
     )
     is_wanted &= cutlass.not_(is_long)
     target = target._replace(count=Float64(end - begin))
-    if cutlass.const_expr(spec.is_sparse and not spec.is_fixed_point):
+    if cutlass.const_expr(spec.is_sparse and not (spec.is_fixed_point or spec.problem.sums_divisor)):
         if (
             is_wanted & (begin == end) & (team.member == 0)
         ):  # where most groups are empty, this is most of the work
