@@ -1,7 +1,7 @@
 """A faster, more accurate and optionally exact `torch.sum` for NVIDIA GPUs."""
 
-from cute_vsum.api import mean, norm, reduce, reduce_all
+from cute_vsum.api import clip_grad_norm_, mean, norm, reduce, reduce_all
 from cute_vsum.exact_sum import ExactSum
 
-__all__ = ["ExactSum", "mean", "norm", "reduce", "reduce_all"]
+__all__ = ["ExactSum", "clip_grad_norm_", "mean", "norm", "reduce", "reduce_all"]
 __version__ = "0.1.0"

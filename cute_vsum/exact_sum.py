@@ -1,32 +1,17 @@
 """An exact running total, for data that comes in pieces or lives on many machines."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 
-from cute_vsum.runtime import checks, lists, memory, states, stored_state
-from cute_vsum.runtime.options import Options
+from cute_vsum.interop import exact_states, sharded
+from cute_vsum.runtime import checks, lists, states, stored_state
+from cute_vsum.runtime.options import Options, Transform
 from cute_vsum.support import torch_private
 
-Result = TypeVar("Result")
-
-_INTO_STATE = Options(precision="exact", sink="state", form="all")
-
-
-def _untraced(method: Callable[..., Result]) -> Callable[..., Result]:
-    """The state is read and written by address, which no tracer can follow."""
-    if torch.compiler.is_dynamo_compiling():
-        # Not as a decorator, which would import torch's compiler along with this package.
-        disabled: Callable[..., Result] = torch.compiler.disable(method)
-        return disabled
-    if torch_private.is_recorded():
-        raise RuntimeError(
-            "an ExactSum cannot be traced, exported or given fake tensors; "
-            "use it outside, or call reduce_all with precision='exact'"
-        )
-    return method
+Device = torch.device | str | int
 
 
 class ExactSum:
@@ -37,24 +22,40 @@ class ExactSum:
     the result is NaN. Like a tensor, it is updated on the current stream and has no lock.
     """
 
-    def __init__(self, device: torch.device | str | int | None = None) -> None:
-        device = torch.get_default_device() if device is None else torch.device(device)
-        if device.type not in ("cuda", "cpu"):
-            raise ValueError(f"an ExactSum lives on a CUDA device or the CPU, not on {device}")
-        if device.type == "cuda" and not torch.cuda.is_available():
-            raise RuntimeError("torch finds no CUDA device; use ExactSum(device='cpu')")
-        self._state = states.zero(device)
+    def __init__(self, device: Device | None = None) -> None:
+        self._state = _zero_state(torch.get_default_device() if device is None else device)
 
     @property
     def device(self) -> torch.device:
         return self._state.device
 
-    def add(self, *tensors: torch.Tensor) -> Self:
-        """Add every element of real tensors on this device. No gradient flows through it."""
-        _untraced(self._add)(tensors)
+    def add(
+        self,
+        *tensors: torch.Tensor,
+        transform: Transform | None = None,
+        where: torch.Tensor | None = None,
+        weights: torch.Tensor | None = None,
+        ignore_nan: bool = False,
+    ) -> Self:
+        """Add every element of real tensors on this device. No gradient flows through it.
+
+        The options are those of `reduce`, and apply to each tensor. If it fails, nothing was added.
+        """
+        options = exact_states.options_for(transform, ignore_nan, weights, where)
+        if known := lists.find(options, tensors, self._state):  # such tensors have passed the checks
+            known.run(tensors, self._state)
+        elif tensors:
+            _check_untraced()
+            self._check(options, tensors, [operand for operand in (weights, where) if operand is not None])
+            exact_states.add(self._state, tensors, weights, where, transform, ignore_nan)
         return self
 
-    def _add(self, tensors: Sequence[torch.Tensor]) -> None:
+    def _check(self, options: Options, tensors: Sequence[torch.Tensor], others: list[torch.Tensor]) -> None:
+        if sharded.has_dtensor([*tensors, *others]):
+            raise TypeError(
+                "an ExactSum holds one rank's total, and takes no DTensor; add its .to_local() and call "
+                "all_reduce over the ranks that shard it, or call reduce on it with precision='exact'"
+            )
         for position, tensor in enumerate(tensors):
             name = f"tensors[{position}]" if len(tensors) > 1 else "tensor"
             checks.check_tensor(tensor, name)
@@ -63,10 +64,22 @@ class ExactSum:
             if tensor.device != self.device:
                 raise ValueError(
                     f"{name} is on {tensor.device} and this ExactSum on {self.device}; "
-                    "move it, or add it to an ExactSum there and merge that"
+                    "move either with .to(), or add it to an ExactSum there and merge that"
                 )
-        if tensors:
-            lists.run(_INTO_STATE, tensors, self._state)
+            if others:
+                checks.resolve(options, [tensor, *others], None)
+
+    def reset(self) -> Self:
+        """Start again from zero."""
+        self._state.zero_()
+        return self
+
+    def to(self, device: Device) -> Self:
+        """Move this accumulator, in place as a module is moved."""
+        moved = _zero_state(device)
+        if moved.device != self.device:  # or else a captured graph would lose the state that it adds to
+            self._state = moved.copy_(self._state)
+        return self
 
     def merge(self, other: "ExactSum") -> Self:
         """Add the total of `other`, which may be on any device and stays as it is."""
@@ -78,26 +91,15 @@ class ExactSum:
 
     def all_reduce(self, group: "dist.ProcessGroup | None" = None) -> Self:
         """Replace each rank's total with the sum of all ranks' totals, in one integer all-reduce."""
-        if not (dist.is_available() and dist.is_initialized()):
-            raise RuntimeError(
-                "all_reduce needs a process group; call torch.distributed.init_process_group first"
-            )
-        dist.all_reduce(self._state, group=group)
-        states.normalize(self._state)
+        sharded.add_states(self._state, [sharded.checked_group(group)])
         return self
 
     def result(self, dtype: torch.dtype = torch.float64) -> torch.Tensor:
         """Return the total as a 0-d tensor on this device, rounded once, ties to even."""
-        return _untraced(self._result)(dtype)
-
-    def _result(self, dtype: torch.dtype) -> torch.Tensor:
         if dtype not in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
             raise TypeError(f"dtype must be torch.float64, float32, float16 or bfloat16, not {dtype!r}")
-        with torch_private.without_transforms():
-            out = self._state.new_empty((), dtype=dtype)
-            memory.check_storage(self._state, "this ExactSum")
-            states.write_result(self._state, out)
-        return out
+        _check_untraced()
+        return exact_states.rounded(self._state, dtype)
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the state on the CPU, with its format version. This waits for the device."""
@@ -109,3 +111,21 @@ class ExactSum:
 
     def __repr__(self) -> str:
         return f"ExactSum(device={str(self.device)!r})"
+
+
+def _zero_state(device: Device) -> torch.Tensor:
+    device = torch.device(device)
+    if device.type not in ("cuda", "cpu"):
+        raise ValueError(f"an ExactSum lives on a CUDA device or the CPU, not on {device}")
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise RuntimeError("torch finds no CUDA device; use ExactSum(device='cpu')")
+    return states.zero(device)
+
+
+def _check_untraced() -> None:
+    """Only torch.compile takes the state for an input. Other tracers would keep it as a constant."""
+    if not torch.compiler.is_dynamo_compiling() and torch_private.is_recorded():
+        raise RuntimeError(
+            "an ExactSum cannot be traced, exported or given fake tensors, except by torch.compile; "
+            "use it outside, or call reduce_all with precision='exact'"
+        )

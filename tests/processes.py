@@ -17,9 +17,9 @@ def start_python(*arguments, cwd=None, **variables):
     )
 
 
-def finish(process, status=0):
+def finish(process, status=0, timeout=240):
     try:
-        output, errors = process.communicate(timeout=240)
+        output, errors = process.communicate(timeout=timeout)
     finally:
         process.kill()
     assert process.returncode == status, output + errors

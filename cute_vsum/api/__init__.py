@@ -1,8 +1,9 @@
 """The public functions. Each turns its arguments into options and operands for `interop.route`."""
 
+from cute_vsum.api.clip_grad_norm import clip_grad_norm_
 from cute_vsum.api.mean import mean
 from cute_vsum.api.norm import norm
 from cute_vsum.api.reduce import reduce
 from cute_vsum.api.reduce_all import reduce_all
 
-__all__ = ["mean", "norm", "reduce", "reduce_all"]
+__all__ = ["clip_grad_norm_", "mean", "norm", "reduce", "reduce_all"]

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Sequence
 from numbers import Real
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from cute_vsum.api.arguments import Dims, as_list
-from cute_vsum.interop import route
+from cute_vsum.interop import route, sharded
 from cute_vsum.plan.terms import NORMS
 from cute_vsum.runtime import checks
 from cute_vsum.runtime.checks import COMPLEX
@@ -24,6 +25,7 @@ def norm(
     dtype: torch.dtype | None = None,
     precision: Precision = "high",
     each: bool = False,
+    group: "dist.ProcessGroup | None" = None,
 ) -> Tensor:
     """Return the vector norm of a tensor, or of an iterable of tensors taken as one vector.
 
@@ -36,15 +38,15 @@ def norm(
         dtype: By default the input's real float type, or for integers torch's default one.
         precision: As in `reduce`, but squares are never accumulated in float32.
         each: Return a vector of each tensor's norm.
+        group: Also take in the tensors of this process group's other ranks, which hold different ones or
+            none. The default result is then at least float32.
     """
     if isinstance(ord, bool) or not isinstance(ord, (int, float, Real)) or (ord != 1 and ord != 2):
         raise ValueError(f"ord must be 1 or 2, not {ord!r}; torch.linalg.vector_norm has the others")
-    transform, sink = NORMS[1] if ord == 1 else NORMS[2]
-    if isinstance(precision, str) and precision == "fast" and sink == "root":
-        precision = "high"
+    transform, sink, precision = term_of_norm(ord, precision)
     check_flag("each", each)
     default_float = torch.get_default_dtype()
-    if isinstance(tensor, Tensor) and not each:
+    if isinstance(tensor, Tensor) and not each and group is None:
         term = transform, False, False, False
         given = dims_of(dim), keepdim, dtype, precision, "auto", *term, sink, None, default_float
         if tensor.dtype in COMPLEX:
@@ -52,12 +54,23 @@ def norm(
         return route.run(given, (tensor,), out)
 
     if dim is not None or keepdim is not False:
-        raise ValueError("dim and keepdim are for one tensor, without each; call norm on every tensor")
+        raise ValueError(
+            "dim and keepdim are for one tensor, without each or group; call norm on every tensor"
+        )
     options = list_options(dtype, precision, transform, sink, each, default_float)
-    return route.run_list(options, as_list(tensor), out, _all_as_real)
+    if group is not None:
+        return sharded.run_across(group, options, as_list(tensor), out, all_as_real)
+    return route.run_list(options, as_list(tensor), out, all_as_real)
 
 
-def _all_as_real(options: Options, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+def term_of_norm(ord: float, precision: Precision) -> tuple[str, str, Precision]:
+    """Return the transform, the sink, and the precision that is used."""
+    transform, sink = NORMS[1] if ord == 1 else NORMS[2]
+    is_too_narrow = isinstance(precision, str) and precision == "fast" and sink == "root"
+    return transform, sink, "high" if is_too_narrow else precision
+
+
+def all_as_real(options: Options, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return [
         _as_real(item, options.sink, f"tensors[{position}]")
         if isinstance(item, Tensor) and item.dtype in COMPLEX
@@ -87,6 +100,8 @@ def _as_real(tensor: Tensor, sink: str, name: str) -> Tensor:
     checks.check_tensor(tensor, name)
     if sink != "root":
         raise ValueError(f"{name} is {tensor.dtype}, and ord=1 takes real types only; pass its .abs()")
+    if sharded.is_dtensor(tensor):
+        return sharded.view_as_real(tensor)
     if torch.compiler.is_dynamo_compiling():  # it cannot ask for a lazy sign
         return torch.view_as_real(tensor.resolve_conj())
     return torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)  # no sign changes a norm

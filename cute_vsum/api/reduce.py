@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from cute_vsum.api.arguments import Dims, Transform, operands_of
+from cute_vsum.api.arguments import Dims, operands_of
 from cute_vsum.interop import route
-from cute_vsum.runtime.options import Precision, Strategy, dims_of
+from cute_vsum.runtime.options import Precision, Strategy, Transform, dims_of
 
 
 def reduce(

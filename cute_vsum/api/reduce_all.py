@@ -5,9 +5,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from cute_vsum.api.arguments import Transform, as_list
+from cute_vsum.api.arguments import as_list
 from cute_vsum.interop import route
-from cute_vsum.runtime.options import Precision, list_options
+from cute_vsum.runtime.options import Precision, Transform, list_options
 
 
 def reduce_all(
@@ -23,6 +23,6 @@ def reduce_all(
 
     The tensors may differ in shape, strides and type; the default result type is their promoted one.
     No tensors give zero. With `each`, the result is a vector of each tensor's total. The other arguments
-    are those of `reduce`.
+    are those of `reduce`. DTensors may be among them, from any meshes; the result is a plain tensor.
     """
     return route.run_list(list_options(dtype, precision, transform, "total", each), as_list(tensors), out)

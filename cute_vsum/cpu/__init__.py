@@ -3,6 +3,6 @@
 numpy stays on the calling thread, whose handling of subnormals we can set, and rounds as IEEE 754 says.
 """
 
-from cute_vsum.cpu.boxes import HostLauncher, round_state
+from cute_vsum.cpu.boxes import HostLauncher, divide_states, round_state
 
-__all__ = ["HostLauncher", "round_state"]
+__all__ = ["HostLauncher", "divide_states", "round_state"]

@@ -125,6 +125,12 @@ def round_state(state: torch.Tensor, result: str, out: torch.Tensor) -> None:
         _store(view_of(out.data_ptr(), result, (), ()), [total], result)
 
 
+def divide_states(problem: Problem, states: Array, count: int, empty: float) -> list[float]:
+    """Return each part of a float64 mean, from the state of each channel."""
+    with _ieee_arithmetic():
+        return [part.item() for part in sink.of_states(problem, list(states[:, None]), count, empty).values]
+
+
 def _state_at(address: int) -> Array:
     return view_of(address, "int64", (1, STATE_WORDS), (STATE_WORDS, 1))
 

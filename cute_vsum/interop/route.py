@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, is_grad_enabled
 
-from cute_vsum.interop import autograd, operators
+from cute_vsum.interop import autograd, operators, sharded
 from cute_vsum.runtime import Prepared, checks, lists, memory
 from cute_vsum.runtime.call import find, prepare
 from cute_vsum.runtime.options import Given, Options, options_of
-from cute_vsum.support.torch_private import PLAIN_TYPES, has_storage, is_transformed, is_watched, may_be_dual
+from cute_vsum.support.torch_private import PLAIN_TYPES, has_storage, is_transformed, is_watched
 
 Convert = Callable[[Options, Sequence[Tensor]], Sequence[Tensor]]
 
@@ -22,6 +22,8 @@ def run(given: Given, operands: tuple[Tensor, ...], out: Tensor | None) -> Tenso
     call = find(given, operands, out)
     if call is None:
         options = _under_autocast(options_of(given), operands, out)
+        if sharded.has_dtensor((*operands, out)):
+            return sharded.run(options, operands, out)
         return _run(None if is_watched() else prepare(given, options, operands, out), options, operands, out)
     return _run(call, call.options, operands, out) if call.requires_grad else call.run(operands, out)[0]
 
@@ -34,6 +36,8 @@ def run_list(
         return _run(call, call.options, tensors, out)
     tensors = tensors if convert is None else convert(given, tensors)
     options = _under_autocast(given, tensors, out)
+    if sharded.has_dtensor((*tensors, out)):
+        return sharded.run_list(options, tensors, out)
     return _run(None if is_watched() else lists.prepare(given, options, tensors, out), options, tensors, out)
 
 
@@ -65,7 +69,7 @@ def _through_operator(options: Options, operands: Sequence[Tensor], out: Tensor 
     options, shape = checks.resolve(options, operands, out)
     if out is None:
         return operators.call(options, operands)[0] if operands else torch.zeros(shape, dtype=options.dtype)
-    _check_no_derivative([*operands, out])
+    checks.check_no_derivative([*operands, out])
     if not torch.compiler.is_compiling():
         _check_memory(options, operands, out)
     if not operands:
@@ -85,13 +89,3 @@ def _check_memory(options: Options, operands: Sequence[Tensor], out: Tensor) -> 
 
 def _is_real(tensor: Tensor) -> bool:
     return type(tensor) in PLAIN_TYPES and not tensor.is_meta and not is_transformed() and has_storage(tensor)
-
-
-def _check_no_derivative(tensors: Sequence[Tensor]) -> None:
-    backward = is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    forward = not torch.compiler.is_compiling() and any(map(may_be_dual, tensors))
-    if backward or forward:
-        raise RuntimeError(
-            "out= does not support automatic differentiation, and an argument requires grad; "
-            "call without out=, or under torch.no_grad()"
-        )

@@ -10,6 +10,7 @@ from torch import Tensor
 from cute_vsum.plan import dtypes
 from cute_vsum.plan.terms import Term
 from cute_vsum.runtime.options import Options
+from cute_vsum.support.torch_private import may_be_dual
 
 DTYPES: Final[dict[str, torch.dtype]] = {name: getattr(torch, name) for name in dtypes.TYPES}
 NAMES: Final = {dtype: name for name, dtype in DTYPES.items()}
@@ -80,14 +81,32 @@ def check_out_shape(shape: Sequence[int], result: tuple[int, ...]) -> None:
         raise ValueError(f"out must have {wanted}, and it has shape {tuple(shape)}; it is never resized")
 
 
+def check_no_derivative(tensors: Sequence[Tensor]) -> None:
+    """For the operands of a call with `out`, and that."""
+    if needs_derivative(tensors):
+        raise RuntimeError(
+            "out= does not support automatic differentiation, and an argument requires grad; "
+            "call without out=, or under torch.no_grad()"
+        )
+
+
+def needs_derivative(tensors: Sequence[Tensor]) -> bool:
+    backward = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    return backward or (not torch.compiler.is_compiling() and any(map(may_be_dual, tensors)))
+
+
 def check_list(
-    options: Options, tensors: Sequence[Tensor], positions: Iterable[int], out: Tensor | None
+    options: Options,
+    tensors: Sequence[Tensor],
+    positions: Iterable[int],
+    out: Tensor | None,
+    any_devices: bool = False,
 ) -> str:
     """Return a list's result type. `positions` has at least the first tensor of each kind."""
     named = [(f"tensors[{position}]", tensors[position]) for position in positions]
     for name, tensor in named:
         check_tensor(tensor, name)
-        if tensor.device != tensors[0].device:
+        if tensor.device != tensors[0].device and not any_devices:
             raise ValueError(
                 f"{name} is on {tensor.device} and tensors[0] on {tensors[0].device}; "
                 "sum each device's tensors in a call of their own"

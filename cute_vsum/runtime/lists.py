@@ -17,13 +17,7 @@ from cute_vsum.runtime.memo import Memo
 from cute_vsum.runtime.options import Options
 from cute_vsum.runtime.pieces import Piece, cut
 from cute_vsum.runtime.recipe import allocator_of, check_count
-from cute_vsum.support.torch_private import (
-    PLAIN_TYPES,
-    bump_versions,
-    has_storage,
-    is_traced,
-    without_transforms,
-)
+from cute_vsum.support.torch_private import PLAIN_TYPES, bump_versions, has_storage, is_traced
 
 _is_nested = attrgetter("is_nested")
 
@@ -32,8 +26,7 @@ class ListCall:
     """A checked sum, for tensors like those that it was made with. There is at least one."""
 
     def __init__(self, options: Options, tensors: Sequence[Tensor], out: Tensor | None) -> None:
-        kinds = list(map(attrgetter("dtype", "device", "layout", "is_nested"), tensors))
-        self._result = checks.check_list(options, tensors, map(kinds.index, dict.fromkeys(kinds)), out)
+        self._result = checks.check_list(options, tensors, first_of_each_kind(tensors), out)
         everything = tensors if out is None else (*tensors, out)
         memory.check_unwrapped(everything)
         self.options = options
@@ -65,7 +58,9 @@ class ListCall:
             bump_versions((out,))
 
         if options.sink == "state" and len(located) > 1:
-            self._add_all_or_none(tensors, located, out)
+            with states.restored_on_failure(out):
+                for piece, addresses in located:
+                    piece.write(self._single, tensors, addresses, out)
         elif options.form == "each" or len(located) == 1:
             for piece, addresses in located:
                 piece.write(self._single, tensors, addresses, out, each=options.form == "each")
@@ -78,19 +73,6 @@ class ListCall:
         if self.options.sink != "state" and dtypes.is_integer(self._result):
             return False
         return self.options.precision == "exact" or dtypes.is_integer(NAMES[piece.dtype])
-
-    def _add_all_or_none(
-        self, tensors: Sequence[Tensor], located: list[tuple[Piece, list[int]]], state: Tensor
-    ) -> None:
-        """A later piece's kernel may fail to build, or its build may be interrupted."""
-        with without_transforms():
-            before = state.clone()
-            try:
-                for piece, addresses in located:
-                    piece.write(self._single, tensors, addresses, state)
-            except BaseException:
-                state.copy_(before)
-                raise
 
     def _write_total(
         self, tensors: Sequence[Tensor], located: list[tuple[Piece, list[int]]], out: Tensor
@@ -150,6 +132,12 @@ def run(
     """Sum tensors that have memory, whatever their class, with no regard to gradients or torch's modes."""
     list_call = prepared(options, tensors, out) or ListCall(options, tensors, out)
     return list_call.run(tensors, out, keep_divisors)
+
+
+def first_of_each_kind(tensors: Sequence[Tensor]) -> list[int]:
+    """Return the positions that `checks.check_list` needs to see."""
+    kinds = list(map(attrgetter("dtype", "device", "layout", "is_nested"), tensors))
+    return list(map(kinds.index, dict.fromkeys(kinds)))
 
 
 def _key(given: Options, tensors: Sequence[Tensor], out: Tensor | None) -> Hashable:

@@ -10,6 +10,7 @@ from cute_vsum.plan.terms import TRANSFORMS
 
 Precision = Literal["high", "fast", "exact"]
 Strategy = Literal["auto", "single_pass", "two_pass", "atomic"]
+Transform = Literal["abs", "square"]  # the keys of `plan.terms.TRANSFORMS`, for type checkers
 PRECISIONS: Final = get_args(Precision)
 STRATEGIES: Final = get_args(Strategy)
 MAX_KNOWN: Final = 1024

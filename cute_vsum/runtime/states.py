@@ -1,28 +1,52 @@
 """Operations on an exact sum's state, on either device and without waiting for it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from cute_vsum import cpu, launcher
 from cute_vsum.plan.fixed_point import LIMB_BITS, LIMBS, OVERFLOW, STATE_WORDS, carry
+from cute_vsum.runtime import memory
 from cute_vsum.runtime.checks import NAMES
 from cute_vsum.support import torch_private
 
 HALF_LIMB = 2 ** (LIMB_BITS - 1)
 
 
-def zero(device: torch.device) -> torch.Tensor:
+def zero(device: torch.device, *shape: int) -> torch.Tensor:
+    """Return one state, or an array of them."""
     # So that it can be added to outside inference mode, and has an address inside torch.func.
     with torch.inference_mode(False), torch_private.without_transforms():
-        return torch.zeros(STATE_WORDS, dtype=torch.int64, device=device)
+        return torch.zeros(*shape, STATE_WORDS, dtype=torch.int64, device=device)
+
+
+def check(state: torch.Tensor) -> None:
+    """A state is read and written by its address."""
+    if state.dtype != torch.int64 or state.shape != (STATE_WORDS,) or not state.is_contiguous():
+        raise ValueError(f"an exact state is a contiguous int64 tensor of {STATE_WORDS} elements")
+    memory.check_storage(state, "this ExactSum")
+
+
+@contextmanager
+def restored_on_failure(state: torch.Tensor) -> Iterator[None]:
+    """Make several additions one: a later one's kernel may fail to build, or its build be interrupted."""
+    with torch_private.without_transforms():
+        before = state.clone()
+        try:
+            yield
+        except BaseException:
+            state.copy_(before)
+            raise
 
 
 def normalize(state: torch.Tensor) -> None:
     """Make room again after states were added word by word, and flag a total that is past the capacity."""
     carry(state)
-    top = state[LIMBS - 1]
-    state[OVERFLOW] += top.abs() >= HALF_LIMB
+    top = state[..., LIMBS - 1]
+    state[..., OVERFLOW] += top.abs() >= HALF_LIMB
     top.clamp_(-HALF_LIMB, HALF_LIMB)
-    state[LIMBS:].clamp_(max=1)
+    state[..., LIMBS:].clamp_(max=1)
 
 
 def write_result(state: torch.Tensor, out: torch.Tensor) -> None:

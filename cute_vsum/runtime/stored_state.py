@@ -11,6 +11,11 @@ from cute_vsum.plan.fixed_point import LIMB_BITS, LIMBS, STATE_WORDS
 
 VERSION = 1
 KEYS = ("version", "words", "checksum")
+MISMATCH = "its checksum does not match"
+PER_RANK_ADVICE = (
+    ". torch.distributed.checkpoint mixes up the states of ranks that save different totals under one key: "
+    "give each rank a key of its own, as in {f'total.{rank}': total}, or call all_reduce before saving"
+)
 
 
 def encode(state: torch.Tensor) -> dict[str, Any]:
@@ -33,7 +38,8 @@ def decode(stored: Mapping[str, Any]) -> torch.Tensor:
             "upgrade cute_vsum"
         )
     if damage := _find_damage(stored):
-        raise ValueError(f"this ExactSum state is damaged: {damage}; restore it from another copy")
+        advice = PER_RANK_ADVICE if damage == MISMATCH else ""
+        raise ValueError(f"this ExactSum state is damaged: {damage}; restore it from another copy{advice}")
     state: torch.Tensor = stored["words"]
     return state
 
@@ -49,7 +55,7 @@ def _find_damage(stored: Mapping[str, Any]) -> str | None:
         return f"'words' is not an int64 tensor of {STATE_WORDS} elements"
     words = state.tolist()
     if type(checksum) is not int or checksum != _checksum(words):
-        return "its checksum does not match"
+        return MISMATCH
     if words != _canonical(words) or abs(words[LIMBS - 1]) > 2**LIMB_BITS:
         return "its words are out of range"
     return None

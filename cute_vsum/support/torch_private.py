@@ -34,9 +34,12 @@ without_transforms = torch._C._DisableFuncTorch
 below_autograd = torch._C._AutoDispatchBelowAutograd
 forward_mode = forward_ad._set_fwd_grad_enabled
 is_forward_mode_enabled: Callable[[], bool] = torch._C._is_fwd_grad_enabled
+foreach_norm = torch._foreach_norm
+foreach_mul_ = torch._foreach_mul_
+# Their public forms refuse a tensor that is not coalesced.
+sparse_indices, sparse_values = Tensor._indices, Tensor._values
 
 # For the benchmark.
-foreach_norm = torch._foreach_norm
 sleep = torch.cuda._sleep
 
 # A CPU build has none of these, and never calls them.

@@ -35,7 +35,7 @@ def imports():
 
 
 def test_public_names():
-    assert cute_vsum.__all__ == ["ExactSum", "mean", "norm", "reduce", "reduce_all"]
+    assert cute_vsum.__all__ == ["ExactSum", "clip_grad_norm_", "mean", "norm", "reduce", "reduce_all"]
 
 
 def test_layers():
@@ -76,7 +76,8 @@ def test_importing_starts_nothing(tmp_path):
     script = """
 import sys, torch, cute_vsum
 assert cute_vsum.reduce(torch.ones(3)).item() == 3
-assert not {"cutlass", "tvm_ffi", "torch._dynamo"} & set(sys.modules) and not torch.cuda.is_initialized()
+assert not {"cutlass", "tvm_ffi", "torch._dynamo", "torch.distributed.tensor"} & set(sys.modules)
+assert not torch.cuda.is_initialized()
 """
     run_python("-c", script, CUTE_VSUM_CACHE_DIR=tmp_path / "cache")
     assert not list(tmp_path.iterdir())

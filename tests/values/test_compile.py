@@ -153,14 +153,33 @@ def test_plain_calls_skip_the_dispatcher(device):
     assert not [event for event in profile.events() if event.name.startswith(("cute_vsum", "Sum"))]
 
 
-def test_an_exact_sum_runs_between_graphs(device):
-    total = ExactSum(device)
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_an_exact_sum_stays_in_the_graph(device, backend):
+    total, squares = ExactSum(device), ExactSum(device)
 
-    @torch.compile(backend="aot_eager")
-    def record(x):
-        return total.add(x * 2).result() + 1
+    @torch.compile(backend=backend, fullgraph=True, dynamic=True)
+    def record(x, scale):
+        y = x * scale
+        squares.reset().add(y, x, transform="square", where=x > 0, weights=x, ignore_nan=True)
+        return total.add(y, x[:1]).result() + 1, squares.result(torch.float32), y.sum()
 
-    assert [record(torch.ones(5, device=device)).item() for _ in range(3)] == [11, 21, 31]
+    scale = torch.tensor(2.0, device=device, requires_grad=True)
+    for count, expected in ((5, 12), (3, 19), (4, 28)):
+        running, latest, loss = record(torch.ones(count, device=device), scale)
+        assert (running.item(), running.requires_grad, latest.item()) == (expected, False, 5 * count)
+        assert torch.autograd.grad(loss, scale)[0].item() == count
+    assert total.result().item() == 27
+
+
+def test_clipping_compiles(device):
+    parameters = [torch.zeros(2, device=device, requires_grad=True) for _ in range(2)]
+    for parameter, values in zip(parameters, ([3.0, 4], [0.0, 12]), strict=True):
+        parameter.grad = torch.tensor(values, device=device)
+    clip = torch.compile(
+        lambda: cute_vsum.clip_grad_norm_(parameters, 6.5), backend="aot_eager", fullgraph=True
+    )
+    assert clip().item() == 13
+    assert parameters[0].grad.tolist() == pytest.approx([1.5, 2], rel=2**-22)
 
 
 def test_any_iterable_compiles(device):

@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from cute_vsum import ExactSum
@@ -20,6 +21,11 @@ from tests.processes import ROOT
 
 def words(total):
     return total.state_dict()["words"].tolist()
+
+
+def value_of(stored):
+    limbs = stored["words"].tolist()[:68]
+    return sum(limb * Fraction(2) ** (32 * index - 1078) for index, limb in enumerate(limbs))
 
 
 def test_mixed_types_and_views(device):
@@ -47,6 +53,48 @@ def test_state_depends_only_on_the_values(device):
     first, *others = x[torch.randperm(len(x))].split([1, 20_000, 0, 29_999])
     merged = ExactSum(device).add(*(piece.to(device) for piece in others)).merge(ExactSum("cpu").add(first))
     assert words(merged) == words(ExactSum("cpu").add(x)) == words(ExactSum("cpu").merge(merged))
+
+
+@pytest.mark.parametrize("transform", [None, "abs", "square"])
+def test_terms(device, transform):
+    x, weights, mask = (
+        random_bits(3000, torch.float32),
+        random_bits(1000, torch.float32),
+        torch.rand(1000) < 0.7,
+    )
+    x = x.view(3, 1000)
+    function = {None: lambda value: value, "abs": abs, "square": lambda value: value * value}[transform]
+    terms = [[function(Fraction(value)) for value in row] for row in x.tolist()]
+    x[0, 0], terms[0][0] = math.nan, 0
+    x, on_device = x.to(device), {"weights": weights.to(device), "where": mask.to(device)}
+    for names in ([], ["where"], ["weights"], ["weights", "where"]):
+        factors = (weights if "weights" in names else torch.ones(1000)) * (mask if "where" in names else 1)
+        expected = sum(
+            term * Fraction(w) for row in terms for term, w in zip(row, factors.tolist(), strict=True)
+        )
+        for _ in range(3):  # cold and warm
+            total = ExactSum(device)
+            total.add(
+                x[:2], x[2], transform=transform, ignore_nan=True, **{name: on_device[name] for name in names}
+            )
+            assert value_of(total.state_dict()) == expected
+
+
+def test_reset_and_to(device):
+    total = ExactSum("cpu").add(torch.tensor([math.nan]))
+    assert total.reset() is total
+    assert_is(total.result(), 0.0)
+    with torch.inference_mode():
+        assert total.add(torch.tensor([2.0**100, 1])).to(device) is total
+    assert total.device.type == device.type
+    assert total.add(torch.tensor(-(2.0**100), device=device)).to("cpu").result().item() == 1
+
+
+def test_a_subclass_is_added_through_its_own_dispatch(device):
+    x = torch.ones(3, device=device)
+    assert ExactSum(device).add(AsyncCollectiveTensor(x), x).result().item() == 6
+    with pytest.raises(ValueError, match="71 elements"):
+        torch.ops.cute_vsum.round_state(x.long(), torch.float32)
 
 
 def test_lazy_negation_and_special_values(device):
@@ -112,8 +160,7 @@ def test_survives_saving(device):
 def test_opens_the_stored_sample_of_format_1(device):
     """The sample holds -1e300 + 0.1 + 2**-1074. It must never be written again."""
     stored = torch.load(ROOT / "tests/data/exact_sum_v1.pt", weights_only=True)
-    limbs = stored["words"].tolist()[:68]
-    value = sum(limb * Fraction(2) ** (32 * index - 1078) for index, limb in enumerate(limbs))
+    value = value_of(stored)
     assert value == Fraction(-1e300) + Fraction(0.1) + Fraction(hostile.TINY)
     total = ExactSum(device)
     total.load_state_dict(stored)
@@ -164,6 +211,13 @@ def test_bad_arguments_change_nothing(device):
         (TypeError, "state_dict", lambda: total.load_state_dict(x)),
         (RuntimeError, "init_process_group", total.all_reduce),
         (ValueError, "not on meta", lambda: ExactSum("meta")),
+        (ValueError, "not on meta", lambda: total.to("meta")),
+        (ValueError, "transform must be", lambda: total.add(x, transform="cube")),
+        (TypeError, "ignore_nan must be", lambda: total.add(x, ignore_nan=1)),
+        (TypeError, "where must be a bool", lambda: total.add(x, where=x)),
+        (ValueError, "does not broadcast", lambda: total.add(x, x[:3], weights=x)),
+        (ValueError, "exact squares", lambda: total.add(x, x.double(), transform="square")),
+        (ValueError, r"at most 2\*\*40", lambda: total.add(x, x[0].expand(2**41), weights=x[0])),
     ):
         with pytest.raises(error, match=message):
             call()

@@ -1,0 +1,153 @@
+"""Gradient clipping by the global norm."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from math import inf
+from types import GeneratorType
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from cute_vsum.api.arguments import as_list
+from cute_vsum.api.norm import all_as_real, term_of_norm
+from cute_vsum.api.reduce import reduce
+from cute_vsum.interop import route, sharded
+from cute_vsum.runtime import checks, lists
+from cute_vsum.runtime.options import Options, Precision, list_options
+from cute_vsum.support import torch_private
+
+EPSILON = 1e-6  # torch's
+# Of the types that torch can multiply in place.
+REAL_TYPES = {
+    dtype: dtype.to_real()
+    for dtype in (
+        torch.float64,
+        torch.float32,
+        torch.float16,
+        torch.bfloat16,
+        torch.complex128,
+        torch.complex64,
+    )
+}
+
+Kinds = dict[tuple[torch.device, torch.dtype], list[Tensor]]
+
+
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float | str = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+    *,
+    precision: Precision = "high",
+    group: "dist.ProcessGroup | None" = None,
+) -> Tensor:
+    """Scale gradients in place by `min(max_norm / (norm + 1e-6), 1)`, and return their norm from before.
+
+    A drop-in for `torch.nn.utils.clip_grad_norm_`. The gradients may differ in type, device and mesh, and be
+    sparse. The norm is the global one, as a plain tensor on every rank.
+
+    Args:
+        norm_type: 1, 2 or infinity.
+        error_if_nonfinite: Raise, and scale nothing, if the norm is NaN or infinite. This waits for the GPU.
+        foreach: False scales each gradient by a launch of its own.
+        precision, group: As in `norm`.
+    """
+    max_norm, order = float(max_norm), float(norm_type)
+    if order not in (1, 2, inf):
+        raise ValueError(f"norm_type must be 1, 2 or inf, not {norm_type!r}; torch's own has the others")
+    transform, sink, precision = term_of_norm(1 if order == inf else order, precision)
+    options = list_options(torch.float64, precision, transform, sink, False)
+    gradients = _gradients_of(parameters, may_be_none=group is not None)
+    if not gradients and group is None:
+        return torch.zeros(())
+
+    with torch.no_grad():
+        norm = (
+            sharded.largest(group, options, gradients, _dense)
+            if order == inf
+            else _norm(group, options, gradients)
+        )
+        if error_if_nonfinite and not norm.isfinite():
+            raise RuntimeError(
+                f"the total norm of order {order} of the gradients is non-finite, so it cannot be clipped; "
+                "set error_if_nonfinite=False to scale them by it anyway"
+            )
+        kinds = _by_kind(gradients)  # only now, while the GPU sums
+        _scale(kinds, (max_norm / (norm + EPSILON)).clamp_(max=1), foreach is None or foreach)
+        types = [REAL_TYPES[dtype] for _, dtype in kinds] + [torch.float32] * (group is not None)
+        return _rounded(norm, types)
+
+
+def _gradients_of(parameters: Tensor | Iterable[Tensor], may_be_none: bool) -> list[Tensor]:
+    listed = as_list(parameters, "parameters")
+    if not (listed or may_be_none) and isinstance(parameters, GeneratorType):
+        warnings.warn(
+            "parameters is an empty generator, so nothing is clipped; was it used up?", stacklevel=3
+        )
+    try:
+        gradients = [parameter.grad for parameter in listed]
+    except AttributeError as error:
+        raise TypeError(f"parameters must be tensors, as from module.parameters(): {error}") from None
+    return [gradient for gradient in gradients if gradient is not None]
+
+
+def _norm(group: "dist.ProcessGroup | None", options: Options, gradients: list[Tensor]) -> Tensor:
+    if group is not None:
+        return sharded.run_across(group, options, gradients, None, _dense)
+    if known := lists.find(options, gradients, None):  # the GPU is idle until this launch
+        return known.run(gradients)[0]
+    if len({gradient.device for gradient in gradients}) > 1:
+        return sharded.run_list(options, _dense(options, gradients), None)
+    return route.run_list(options, _dense(options, gradients), None)
+
+
+def _dense(options: Options, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Return dense tensors with the gradients' norm."""
+    for dtype in {gradient.dtype for gradient in gradients}:
+        if dtype not in REAL_TYPES:
+            raise TypeError(f"a gradient is {dtype}, which torch cannot scale; keep it in 16 bits or more")
+    dense = [
+        gradient if gradient.layout == torch.strided else _distinct_values(gradient) for gradient in gradients
+    ]
+    if options.sink == "root":
+        return all_as_real(options, dense)
+    return [gradient.abs() if gradient.dtype in checks.COMPLEX else gradient for gradient in dense]
+
+
+def _distinct_values(gradient: Tensor) -> Tensor:
+    """An embedding's gradient lists a row once for each use, and the norm is that of their sums."""
+    return gradient.coalesce().values() if gradient.is_sparse else gradient.values()
+
+
+def _by_kind(gradients: Sequence[Tensor]) -> Kinds:
+    """Return the dense tensors that hold this rank's elements."""
+    if sharded.has_dtensor(gradients):
+        gradients = list(map(sharded.local_of, gradients))
+    kinds: Kinds = defaultdict(list)
+    for gradient in gradients:
+        if gradient.layout != torch.strided:
+            gradient = torch_private.sparse_values(gradient) if gradient.is_sparse else gradient.values()
+        kinds[gradient.device, gradient.dtype].append(gradient)
+    return kinds
+
+
+def _scale(kinds: Kinds, factor: Tensor, together: bool) -> None:
+    for (device, dtype), tensors in kinds.items():
+        own = factor.to(device, dtype)  # with any other type, torch would launch once for each tensor
+        if together:
+            torch_private.foreach_mul_(tensors, own)
+        else:
+            for tensor in tensors:
+                tensor.mul_(own)
+
+
+def _rounded(norm: Tensor, types: list[torch.dtype]) -> Tensor:
+    dtype = types[0]
+    for other in types[1:]:
+        dtype = torch.promote_types(dtype, other)
+    # Torch would round twice on the way to 16 bits.
+    return norm.to(dtype) if dtype.itemsize > 2 else reduce(norm, dtype=dtype)

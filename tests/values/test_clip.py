@@ -1,0 +1,139 @@
+"""clip_grad_norm_ in one process. tests/sharded has it over several."""
+
+import inspect
+import math
+
+import pytest
+import torch
+
+from cute_vsum import clip_grad_norm_
+from tests.oracle import FLOATS, assert_is
+from tests.sharded.clipping import expected_norm, parameters_with
+
+
+def test_has_the_arguments_of_torchs():
+    ours, theirs = (
+        [(name, given.default) for name, given in inspect.signature(function).parameters.items()]
+        for function in (clip_grad_norm_, torch.nn.utils.clip_grad_norm_)
+    )
+    assert ours == [*theirs, ("precision", "high"), ("group", None)]
+
+
+@pytest.mark.parametrize("foreach", [None, False])
+@pytest.mark.parametrize("order", [1, 2.0, "inf"])
+def test_mixed_types_and_layouts(device, order, foreach):
+    wholes = [torch.randn(5, 7).to(dtype) for dtype in FLOATS[1:] * 2] + [
+        torch.randn(7, 5).t(),
+        torch.empty(0),
+    ]
+    expected = expected_norm(wholes[:-1], float(order)).item()
+    for _ in range(3):  # cold and warm
+        gradients = [whole.to(device, copy=True) for whole in wholes]
+        parameters = [torch.ones(2, requires_grad=True), *parameters_with(gradients)]
+        total = clip_grad_norm_(iter(parameters), 1.5, order, foreach=foreach)
+        assert (total.shape, total.dtype, total.device.type) == ((), torch.float32, device.type)
+        assert_is(total, expected)
+        assert parameters[0].grad is None
+        for gradient, whole in zip(gradients, wholes, strict=True):
+            scaled, info = whole.double() * 1.5 / (expected + 1e-6), torch.finfo(whole.dtype)
+            torch.testing.assert_close(
+                gradient.cpu().double(), scaled, rtol=2 * info.eps, atol=info.tiny * info.eps
+            )
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, torch.complex64], ids=str)
+@pytest.mark.parametrize("order", [1, 2, math.inf])
+def test_agrees_with_torch(device, dtype, order):
+    gradient = torch.randn(100, dtype=dtype, device=device)
+    (ours,), (theirs,) = parameters_with([gradient.clone()]), parameters_with([gradient])
+    torch.testing.assert_close(
+        clip_grad_norm_(ours, 1, order), torch.nn.utils.clip_grad_norm_(theirs, 1, order)
+    )
+    torch.testing.assert_close(ours.grad, theirs.grad, rtol=4 * torch.finfo(dtype).eps, atol=1e-7)
+
+
+def test_small_gradients_keep_their_bits(device):
+    gradient = torch.randn(100, device=device)
+    for limit in (100, math.inf):
+        (parameter,) = parameters_with([gradient.clone()])
+        clip_grad_norm_(parameter, limit)
+        assert torch.equal(parameter.grad, gradient)
+
+
+def test_a_norm_past_its_type_still_scales(device):
+    (parameter,) = parameters_with([torch.full((4,), 2.0**15, dtype=torch.float16, device=device)])
+    assert clip_grad_norm_(parameter, 2**10, error_if_nonfinite=True).item() == math.inf
+    assert parameter.grad.tolist() == [2**9] * 4
+
+
+@pytest.mark.parametrize(("order", "expected"), [(1, 34), (2, math.sqrt(202)), (math.inf, 9)])
+def test_an_embeddings_repeated_rows_are_added_first(device, order, expected):
+    table = torch.nn.Embedding(50, 2, sparse=True, device=device)
+    rows, seeds = torch.tensor([7, 3, 7, 7], device=device), torch.tensor([5.0, 4, -1, 5], device=device)
+    others = parameters_with([torch.full((8,), 1.0, device=device)])
+    for _ in range(3):
+        table.zero_grad()
+        others[0].grad.fill_(1)
+        (table(rows) * seeds[:, None]).sum().backward()
+        before = table.weight.grad.to_dense()
+        assert_is(clip_grad_norm_([*others, table.weight], 1, order), expected)
+        assert table.weight.grad.is_sparse
+        torch.testing.assert_close(table.weight.grad.to_dense(), before / expected, rtol=2**-20, atol=0)
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+@pytest.mark.parametrize("order", [2, math.inf])
+def test_a_nonfinite_norm(device, bad, order):
+    parameters = parameters_with([torch.ones(2, device=device), torch.tensor([bad], device=device)])
+    with pytest.raises(RuntimeError, match="non-finite"):
+        clip_grad_norm_(parameters, 1, order, error_if_nonfinite=True)
+    assert parameters[0].grad.tolist() == [1, 1]
+    assert clip_grad_norm_(parameters, 1, order).item() == pytest.approx(bad, nan_ok=True)
+    assert parameters[0].grad[0].item() == pytest.approx(1 / bad, nan_ok=True)
+
+
+def test_no_gradients():
+    assert_is(clip_grad_norm_([torch.ones(2, requires_grad=True)], 1), 0.0)
+    with pytest.warns(UserWarning, match="empty generator"):
+        assert_is(clip_grad_norm_(torch.nn.ReLU().parameters(), 1), 0.0)
+
+
+def test_bad_arguments_change_nothing(device):
+    fine, wide = parameters_with([torch.ones(2, device=device), torch.ones(2, device=device).double()])
+    (narrow,) = parameters_with([torch.ones(2, device=device).to(torch.float8_e5m2)])
+    for error, message, call in (
+        (ValueError, "norm_type must be", lambda: clip_grad_norm_([fine], 1, 3)),
+        (ValueError, "precision must be", lambda: clip_grad_norm_([fine], 1, precision="best")),
+        (ValueError, "exact squares", lambda: clip_grad_norm_([fine, wide], 1, precision="exact")),
+        (TypeError, "cannot scale", lambda: clip_grad_norm_([fine, narrow], 1)),
+        (TypeError, r"module.parameters\(\)", lambda: clip_grad_norm_([fine, ("name", fine)], 1)),
+        (TypeError, "parameters must be an iterable", lambda: clip_grad_norm_(torch.nn.ReLU(), 1)),
+        (RuntimeError, "init_process_group", lambda: clip_grad_norm_([fine], 1, group="world")),
+    ):
+        with pytest.raises(error, match=message):
+            call()
+    assert fine.grad.tolist() == [1, 1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("order", [2, math.inf])
+def test_gradients_on_two_devices(order):
+    parameters = parameters_with([torch.tensor([3.0, 4], device="cuda"), torch.tensor([12.0])])
+    expected = 13 if order == 2 else 12
+    assert clip_grad_norm_(parameters, expected / 2, order).item() == expected
+    assert torch.cat([p.grad.cpu() for p in parameters]).tolist() == pytest.approx([1.5, 2, 6], rel=2**-22)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("order", [1, 2, math.inf])
+def test_never_waits_for_the_gpu(order):
+    table = torch.nn.Embedding(50, 4, sparse=True, device="cuda")
+    table(torch.tensor([7, 3, 7], device="cuda")).square().sum().backward()
+    dense = parameters_with([torch.ones(9, device="cuda", dtype=dtype) for dtype in FLOATS[1:] * 2])
+    clip_grad_norm_([table.weight, *dense], 2, order)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        totals = [clip_grad_norm_([table.weight, *dense], 1, order) for _ in range(3)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert [total.item() for total in totals] == pytest.approx([2, 1, 1], rel=2**-6)
