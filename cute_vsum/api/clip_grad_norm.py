@@ -1,7 +1,6 @@
 """Gradient clipping by the global norm."""
 
 import warnings
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from math import inf
 from types import GeneratorType
@@ -32,7 +31,9 @@ REAL_TYPES = {
     )
 }
 
-Kinds = dict[tuple[torch.device, torch.dtype], list[Tensor]]
+MANY = 64  # gradients; the host takes tens of microseconds to check so many
+
+Batches = list[Sequence[Tensor]]  # this rank's elements, in dense tensors of one type and device each
 
 
 def clip_grad_norm_(
@@ -66,19 +67,22 @@ def clip_grad_norm_(
         return torch.zeros(())
 
     with torch.no_grad():
-        norm = (
-            sharded.largest(group, options, gradients, _dense)
-            if order == inf
-            else _norm(group, options, gradients)
-        )
+        if order == inf:
+            norm, batches = sharded.largest(group, options, gradients, _dense), _batches_of(gradients)
+        elif group is not None:
+            norm, batches = (
+                sharded.run_across(group, options, gradients, None, _dense),
+                _batches_of(gradients),
+            )
+        else:
+            norm, batches = _norm(options, gradients)
         if error_if_nonfinite and not norm.isfinite():
             raise RuntimeError(
                 f"the total norm of order {order} of the gradients is non-finite, so it cannot be clipped; "
                 "set error_if_nonfinite=False to scale them by it anyway"
             )
-        kinds = _by_kind(gradients)  # only now, while the GPU sums
-        _scale(kinds, (max_norm / (norm + EPSILON)).clamp_(max=1), foreach is None or foreach)
-        types = [REAL_TYPES[dtype] for _, dtype in kinds] + [torch.float32] * (group is not None)
+        _scale(batches, torch.div(max_norm, norm + EPSILON).clamp_(max=1), foreach is None or foreach)
+        types = [REAL_TYPES[batch[0].dtype] for batch in batches] + [torch.float32] * (group is not None)
         return _rounded(norm, types)
 
 
@@ -95,14 +99,31 @@ def _gradients_of(parameters: Tensor | Iterable[Tensor], may_be_none: bool) -> l
     return [gradient for gradient in gradients if gradient is not None]
 
 
-def _norm(group: "dist.ProcessGroup | None", options: Options, gradients: list[Tensor]) -> Tensor:
-    if group is not None:
-        return sharded.run_across(group, options, gradients, None, _dense)
-    if known := lists.find(options, gradients, None):  # the GPU is idle until this launch
-        return known.run(gradients)[0]
-    if len({gradient.device for gradient in gradients}) > 1:
-        return sharded.run_list(options, _dense(options, gradients), None)
-    return route.run_list(options, _dense(options, gradients), None)
+def _norm(options: Options, gradients: list[Tensor]) -> tuple[Tensor, Batches]:
+    """A long list goes in two parts, so that the GPU sums the first while the host checks the second."""
+    if len(gradients) < MANY or options.precision == "exact" or sharded.has_dtensor(gradients):
+        return _sum(options, gradients)
+    unrooted = list_options(options.dtype, options.precision, options.transform, "total", False)
+    first, batches = _sum(unrooted, gradients[: len(gradients) // 3])
+    second, others = _sum(unrooted, gradients[len(gradients) // 3 :])
+    total = first + second.to(first.device)
+    return total.sqrt_() if options.sink == "root" else total, batches + others
+
+
+def _sum(options: Options, gradients: list[Tensor]) -> tuple[Tensor, Batches]:
+    if known := lists.find(options, gradients, None):
+        return known.run(gradients)[0], known.by_type(gradients)
+    kinds = sharded.kinds_of(gradients)
+    firsts = [kind.local[0] for kind in kinds]
+    is_ready = all(
+        first.layout == torch.strided and REAL_TYPES.get(first.dtype) == first.dtype for first in firsts
+    )
+    dense = gradients if is_ready else _dense(options, gradients)
+    if all(kind.mesh is None and kind.local[0].device == firsts[0].device for kind in kinds):
+        total = route.run_list(options, dense, None)
+    else:
+        total = sharded.run_list(options, dense, None, kinds if is_ready else ())
+    return total, list(map(_elements_of, kinds))
 
 
 def _dense(options: Options, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -113,8 +134,8 @@ def _dense(options: Options, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
     dense = [
         gradient if gradient.layout == torch.strided else _distinct_values(gradient) for gradient in gradients
     ]
-    if options.sink == "root":
-        return all_as_real(options, dense)
+    if options.transform == "square":
+        return all_as_real(options._replace(sink="root"), dense)
     return [gradient.abs() if gradient.dtype in checks.COMPLEX else gradient for gradient in dense]
 
 
@@ -123,21 +144,23 @@ def _distinct_values(gradient: Tensor) -> Tensor:
     return gradient.coalesce().values() if gradient.is_sparse else gradient.values()
 
 
-def _by_kind(gradients: Sequence[Tensor]) -> Kinds:
-    """Return the dense tensors that hold this rank's elements."""
-    if sharded.has_dtensor(gradients):
-        gradients = list(map(sharded.local_of, gradients))
-    kinds: Kinds = defaultdict(list)
-    for gradient in gradients:
-        if gradient.layout != torch.strided:
-            gradient = torch_private.sparse_values(gradient) if gradient.is_sparse else gradient.values()
-        kinds[gradient.device, gradient.dtype].append(gradient)
-    return kinds
+def _batches_of(gradients: Sequence[Tensor]) -> Batches:
+    return list(map(_elements_of, sharded.kinds_of(gradients)))
 
 
-def _scale(kinds: Kinds, factor: Tensor, together: bool) -> None:
-    for (device, dtype), tensors in kinds.items():
-        own = factor.to(device, dtype)  # with any other type, torch would launch once for each tensor
+def _elements_of(kind: sharded.Kind) -> Sequence[Tensor]:
+    if kind.local[0].layout == torch.strided:
+        return kind.local
+    return list(map(torch_private.sparse_values if kind.local[0].is_sparse else Tensor.values, kind.local))
+
+
+def _scale(batches: Batches, factor: Tensor, together: bool) -> None:
+    factors: dict[tuple[torch.device, torch.dtype], Tensor] = {}
+    for tensors in batches:
+        key = tensors[0].device, tensors[0].dtype
+        if key not in factors:  # with a factor of another type, torch would launch once for each tensor
+            factors[key] = factor.to(*key)
+        own = factors[key]
         if together:
             torch_private.foreach_mul_(tensors, own)
         else:

@@ -3,7 +3,7 @@
 Several pieces meet unrounded, as float64 subtotals or in an exact state.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from operator import attrgetter
 
 import torch
@@ -13,7 +13,7 @@ from cute_vsum.plan import dtypes, layout
 from cute_vsum.runtime import call, checks, memory, states
 from cute_vsum.runtime.call import Results
 from cute_vsum.runtime.checks import DTYPES, NAMES
-from cute_vsum.runtime.memo import Memo
+from cute_vsum.runtime.memo import Memo, picker
 from cute_vsum.runtime.options import Options
 from cute_vsum.runtime.pieces import Piece, cut
 from cute_vsum.runtime.recipe import allocator_of, check_count
@@ -26,7 +26,8 @@ class ListCall:
     """A checked sum, for tensors like those that it was made with. There is at least one."""
 
     def __init__(self, options: Options, tensors: Sequence[Tensor], out: Tensor | None) -> None:
-        self._result = checks.check_list(options, tensors, first_of_each_kind(tensors), out)
+        kinds = list(map(attrgetter("dtype", "device", "layout", "is_nested"), tensors))
+        self._result = checks.check_list(options, tensors, map(kinds.index, dict.fromkeys(kinds)), out)
         everything = tensors if out is None else (*tensors, out)
         memory.check_unwrapped(everything)
         self.options = options
@@ -35,6 +36,7 @@ class ListCall:
         self._allocate = allocator_of(tensors[0])
         self._single = options._replace(dtype=None, default_float=None, form="one")
         self._pieces = cut(tensors, keep_empty=options.form == "each")
+        self._type_pickers: list[Callable[[Sequence[Tensor]], Sequence[Tensor]]] = []
         # A later piece must not be refused after an earlier one's write.
         if len(self._pieces) > 1 or options.sink == "state":
             for piece in self._pieces:
@@ -67,6 +69,16 @@ class ListCall:
         elif options.sink != "state":
             self._write_total(tensors, located, out)
         return out, None
+
+    def by_type(self, tensors: Sequence[Tensor]) -> list[Sequence[Tensor]]:
+        """Return the tensors of each type, sooner than a look at each would."""
+        if not self._type_pickers:
+            types = [tensor.dtype for tensor in tensors]
+            self._type_pickers = [
+                picker([position for position, own in enumerate(types) if own == dtype])
+                for dtype in dict.fromkeys(types)
+            ]
+        return [pick(tensors) for pick in self._type_pickers]
 
     def _needs_state(self, piece: Piece) -> bool:
         """Integers too meet exactly, as they are rounded once under any precision."""
@@ -132,12 +144,6 @@ def run(
     """Sum tensors that have memory, whatever their class, with no regard to gradients or torch's modes."""
     list_call = prepared(options, tensors, out) or ListCall(options, tensors, out)
     return list_call.run(tensors, out, keep_divisors)
-
-
-def first_of_each_kind(tensors: Sequence[Tensor]) -> list[int]:
-    """Return the positions that `checks.check_list` needs to see."""
-    kinds = list(map(attrgetter("dtype", "device", "layout", "is_nested"), tensors))
-    return list(map(kinds.index, dict.fromkeys(kinds)))
 
 
 def _key(given: Options, tensors: Sequence[Tensor], out: Tensor | None) -> Hashable:

@@ -5,6 +5,7 @@ Most have public forms, which cost several times as much on a path that counts n
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -35,7 +36,8 @@ below_autograd = torch._C._AutoDispatchBelowAutograd
 forward_mode = forward_ad._set_fwd_grad_enabled
 is_forward_mode_enabled: Callable[[], bool] = torch._C._is_fwd_grad_enabled
 foreach_norm = torch._foreach_norm
-foreach_mul_ = torch._foreach_mul_
+foreach_mul_: Callable[..., object] = torch._foreach_mul_
+dtensor_parts = attrgetter("_spec.mesh", "_spec.placements", "_local_tensor")
 # Their public forms refuse a tensor that is not coalesced.
 sparse_indices, sparse_values = Tensor._indices, Tensor._values
 

@@ -52,6 +52,22 @@ def test_agrees_with_torch(device, dtype, order):
     torch.testing.assert_close(ours.grad, theirs.grad, rtol=4 * torch.finfo(dtype).eps, atol=1e-7)
 
 
+@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("precision", ["high", "exact"])
+def test_a_long_list(device, order, precision):
+    wholes = [
+        torch.randn(index % 9).to(torch.bfloat16 if index % 5 else torch.float32) for index in range(150)
+    ]
+    expected = expected_norm(wholes, order).item()
+    for _ in range(3):
+        gradients = [whole.to(device, copy=True) for whole in wholes]
+        assert_is(
+            clip_grad_norm_(parameters_with(gradients), expected / 4, order, precision=precision), expected
+        )
+        quarters = torch.cat(wholes) / 4
+        torch.testing.assert_close(torch.cat(gradients).cpu(), quarters, rtol=2**-22, atol=0)
+
+
 def test_small_gradients_keep_their_bits(device):
     gradient = torch.randn(100, device=device)
     for limit in (100, math.inf):

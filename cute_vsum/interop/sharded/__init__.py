@@ -3,6 +3,7 @@
 Nothing here imports torch.distributed.tensor until it is given a DTensor: that would load torch's compiler.
 """
 
+from cute_vsum.interop.sharded.kinds import Kind, kinds_of
 from cute_vsum.interop.sharded.many import run_list
 from cute_vsum.interop.sharded.one import run
 from cute_vsum.interop.sharded.ranks import add_states, checked_group
@@ -10,6 +11,6 @@ from cute_vsum.interop.sharded.shards import has_dtensor, is_dtensor, local_of, 
 from cute_vsum.interop.sharded.stages import largest, run_across
 
 __all__ = [
-    "add_states", "checked_group", "has_dtensor", "is_dtensor", "largest", "local_of", "run",
-    "run_across", "run_list", "view_as_real",
+    "Kind", "add_states", "checked_group", "has_dtensor", "is_dtensor", "kinds_of", "largest", "local_of",
+    "run", "run_across", "run_list", "view_as_real",
 ]  # fmt: skip

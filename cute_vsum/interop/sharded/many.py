@@ -7,6 +7,7 @@ from torch import Tensor
 
 from cute_vsum.interop import operators
 from cute_vsum.interop.sharded import ranks, shards, shares, sinks, subtotals
+from cute_vsum.interop.sharded.kinds import Kind, kinds_of
 from cute_vsum.interop.sharded.shares import Share
 from cute_vsum.runtime import checks, lists, states
 from cute_vsum.runtime.options import Options
@@ -14,13 +15,16 @@ from cute_vsum.support.torch_private import foreach_norm, is_watched
 
 
 @ranks.between_graphs
-def run_list(options: Options, tensors: Sequence[Tensor], out: Tensor | None) -> Tensor:
-    """Sum tensors of any meshes and devices. The plain ones count as replicated."""
-    dtype = check(options, tensors, out)
+def run_list(
+    options: Options, tensors: Sequence[Tensor], out: Tensor | None, kinds: Sequence[Kind] = ()
+) -> Tensor:
+    """Sum tensors of any meshes and devices, whose kinds may be known. Plain ones count as replicated."""
+    kinds = kinds or checked_kinds(tensors)
+    dtype = check(options, tensors, kinds, out)
     if not tensors:
         return delivered(torch.zeros(checks.list_shape(options, 0), dtype=dtype), out)
     options, device = options.resolved(None, dtype), tensors[0].device
-    with torch.no_grad(), shares.all_present(tensors) as found:
+    with torch.no_grad(), shares.all_present(tensors, kinds) as found:
         if options.form == "each":
             result = _each(options, dtype, found, device)
         elif len(found) == 1 and not found[0].groups:
@@ -30,11 +34,18 @@ def run_list(options: Options, tensors: Sequence[Tensor], out: Tensor | None) ->
     return delivered(result, out)
 
 
-def check(options: Options, tensors: Sequence[Tensor], out: Tensor | None) -> torch.dtype:
+def checked_kinds(tensors: Sequence[Tensor]) -> list[Kind]:
+    if not all(issubclass(own, Tensor) for own in set(map(type, tensors))):
+        for position, tensor in enumerate(tensors):
+            checks.check_tensor(tensor, f"tensors[{position}]")
+    return kinds_of(tensors)
+
+
+def check(
+    options: Options, tensors: Sequence[Tensor], kinds: Sequence[Kind], out: Tensor | None
+) -> torch.dtype:
     """Return the result type."""
-    is_all_tensors = all(issubclass(kind, Tensor) for kind in set(map(type, tensors)))
-    positions = lists.first_of_each_kind(tensors) if is_all_tensors else range(len(tensors))
-    result = checks.check_list(options, tensors, positions, out, any_devices=True)
+    result = checks.check_list(options, tensors, [kind.positions[0] for kind in kinds], out, any_devices=True)
     if checks.needs_derivative(tensors):
         raise RuntimeError(
             "no gradient flows through a list of DTensors or through group, and a tensor requires grad; "

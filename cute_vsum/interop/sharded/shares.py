@@ -1,21 +1,17 @@
 """Sorts a list's tensors into shares: those whose subtotals meet in the same ranks."""
 
-from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from cute_vsum.interop.sharded import shards
+from cute_vsum.interop.sharded.kinds import Kind
 from cute_vsum.interop.sharded.ranks import Group, Groups
-from cute_vsum.interop.sharded.shards import DTensor, Mesh
-from cute_vsum.support.torch_private import PLAIN_TYPES
-
-_placing = attrgetter("device_mesh", "placements", "device", "dtype")
+from cute_vsum.interop.sharded.shards import Mesh
 
 
 class Share(NamedTuple):
@@ -29,12 +25,12 @@ class Share(NamedTuple):
 
 
 @contextmanager
-def all_present(tensors: Sequence[Tensor]) -> Iterator[list[Share]]:
+def all_present(tensors: Sequence[Tensor], kinds: Sequence[Kind]) -> Iterator[list[Share]]:
     """Give the shares, and refuse any of a mesh that this rank is not in.
 
     The mesh's own ranks cannot tell, so that comes after the collectives in which they wait for this one.
     """
-    found = _split(tensors)
+    found = _split(tensors, kinds)
     yield [share for share in found if _is_present(share)]
     if absent := [share.positions[0] for share in found if not _is_present(share)]:
         raise ValueError(
@@ -43,10 +39,12 @@ def all_present(tensors: Sequence[Tensor]) -> Iterator[list[Share]]:
         )
 
 
-def counted_in(group: Group, tensors: Sequence[Tensor]) -> list[Share]:
+def counted_in(group: Group, tensors: Sequence[Tensor], kinds: Sequence[Kind]) -> list[Share]:
     """Return the shares that this rank brings to a group. A mesh's first rank in it speaks for the others."""
     return [
-        share._replace(counts=_is_first(share.mesh, group)) for share in _split(tensors) if _is_present(share)
+        share._replace(counts=_is_first(share.mesh, group))
+        for share in _split(tensors, kinds)
+        if _is_present(share)
     ]
 
 
@@ -61,38 +59,30 @@ def _is_first(mesh: Mesh, group: Group) -> bool:
     return min(common) == dist.get_rank()
 
 
-def _split(tensors: Sequence[DTensor]) -> list[Share]:
-    """Carry out any pending reductions too. The order is the list's, and so the same on every rank."""
-    alike: dict[tuple[Any, ...], list[int]] = defaultdict(list)
-    for position, tensor in enumerate(tensors):
-        is_plain = type(tensor) in PLAIN_TYPES or not shards.is_dtensor(tensor)
-        alike[(None, (), tensor.device, tensor.dtype) if is_plain else _placing(tensor)].append(position)
-
+def _split(tensors: Sequence[Tensor], kinds: Sequence[Kind]) -> list[Share]:
+    """Carry out any pending reductions too."""
     found: dict[Hashable, Share] = {}
-    for (mesh, placements, device, dtype), positions in alike.items():
-        own = [tensors[position] for position in positions]
+    for kind in kinds:
+        mesh, placements, positions, own = kind
         groups: Groups = ()
         if mesh is not None and shards.is_member(mesh):
             rank = own[0].dim()
-            own, groups = (
-                _settled_locals(own),
-                tuple(shards.groups_along(mesh, placements, rank, range(rank))),
-            )
-        key = mesh, groups, device, dtype.is_floating_point or dtype.is_complex
+            groups = tuple(shards.groups_along(mesh, placements, rank, range(rank)))
+            own = _settled(tensors, kind)
+        key = mesh, groups, own[0].device, own[0].is_floating_point() or own[0].is_complex()
         share = found.setdefault(key, Share(mesh, groups, [], []))
         share.positions.extend(positions)
         share.tensors.extend(own)
     return list(found.values())
 
 
-def _settled_locals(tensors: Sequence[DTensor]) -> list[Tensor]:
-    """Return the local tensors of DTensors that are alike, which share the collectives of a `Partial`."""
-    mesh, placements = tensors[0].device_mesh, tensors[0].placements
-    if any(hasattr(placement, "mask_buffer") for placement in placements):  # an embedding's fits one shape
-        return [shards.beside(tensor, mesh, placements, tensor.shape) for tensor in tensors]
-    own = [tensor.to_local() for tensor in tensors]
-    if not any(placement.is_partial() and mesh.size(axis) > 1 for axis, placement in enumerate(placements)):
+def _settled(tensors: Sequence[Tensor], kind: Kind) -> list[Tensor]:
+    """Return a kind's local tensors with no `Partial` left. They share the collectives for that."""
+    mesh, placements, positions, own = kind
+    if not any(placement.is_partial() for placement in placements):
         return own
+    if any(hasattr(placement, "mask_buffer") for placement in placements):  # an embedding's fits one shape
+        return [shards.beside(tensors[index], mesh, placements, tensors[index].shape) for index in positions]
     whole = shards.replicated(mesh)
     pending = [old if old.is_partial() else new for old, new in zip(placements, whole, strict=True)]
     joined = torch.cat([local.reshape(-1) for local in own])

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from cute_vsum.interop import exact_states
 from cute_vsum.interop.sharded import many, ranks, shares, sinks
+from cute_vsum.interop.sharded.kinds import kinds_of
 from cute_vsum.interop.sharded.ranks import Group
 from cute_vsum.runtime import states
 from cute_vsum.runtime.options import Options
@@ -33,9 +34,10 @@ def run_across(
     meet = partial(_met_state if is_exact else _met_values, group)
     with _joining_on_failure(meet, device):
         tensors = convert(options, tensors)
-        dtype = many.check(options, tensors, out)
+        kinds = many.checked_kinds(tensors)
+        dtype = many.check(options, tensors, kinds, out)
         with torch.no_grad():
-            found = shares.counted_in(group, tensors)
+            found = shares.counted_in(group, tensors, kinds)
             exact, rough = many.met_subtotals(options, torch.float64, found, device)
             own = exact if is_exact else sinks.of_subtotals(many.joined(exact, rough), torch.float64)[None]
     if options.dtype is None and out is None:
@@ -51,12 +53,13 @@ def largest(group: "Group | None", options: Options, tensors: Sequence[Tensor], 
     """Return the infinity norm in float64: of this rank's tensors, or of all of a group's."""
     if group is None:
         tensors = convert(options, tensors)
-        with shares.all_present(tensors) as found:
+        with shares.all_present(tensors, kinds_of(tensors)) as found:
             return many.met_maxima(found, tensors[0].device).amax()
     group = ranks.checked_group(group)
     device, meet = _device_of(tensors, group), partial(_met_values, group)
     with _joining_on_failure(meet, device):
-        own = many.met_maxima(shares.counted_in(group, convert(options, tensors)), device)
+        tensors = convert(options, tensors)
+        own = many.met_maxima(shares.counted_in(group, tensors, kinds_of(tensors)), device)
     return meet(own.amax(0, keepdim=True)).amax()
 
 
