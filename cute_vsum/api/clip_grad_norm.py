@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from cute_vsum.api.arguments import as_list
+from cute_vsum.api.groups import Groups
 from cute_vsum.api.norm import all_as_real, term_of_norm
 from cute_vsum.api.reduce import reduce
 from cute_vsum.interop import route, sharded
@@ -141,7 +142,15 @@ def _dense(options: Options, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
 
 def _distinct_values(gradient: Tensor) -> Tensor:
     """An embedding's gradient lists a row once for each use, and the norm is that of their sums."""
-    return gradient.coalesce().values() if gradient.is_sparse else gradient.values()
+    if not gradient.is_sparse or gradient.is_coalesced():
+        return gradient.values()
+    # Not by `coalesce`, which waits for the GPU to learn how many rows differ.
+    values, indices = torch_private.sparse_values(gradient), torch_private.sparse_indices(gradient)
+    places = indices.new_zeros(len(values))
+    for extent, index in zip(gradient.shape, indices, strict=False):
+        places = places * extent + index
+    firsts = torch.searchsorted(places.sort().values, places)
+    return reduce(values, by=Groups.from_index(firsts, len(values)))
 
 
 def _batches_of(gradients: Sequence[Tensor]) -> Batches:

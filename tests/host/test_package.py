@@ -35,7 +35,8 @@ def imports():
 
 
 def test_public_names():
-    assert cute_vsum.__all__ == ["ExactSum", "clip_grad_norm_", "mean", "norm", "reduce", "reduce_all"]
+    names = ["ExactSum", "Groups", "clip_grad_norm_", "mean", "norm", "reduce", "reduce_all"]
+    assert cute_vsum.__all__ == names
 
 
 def test_layers():

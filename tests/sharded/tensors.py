@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from cute_vsum import mean, norm, reduce
+from cute_vsum import Groups, mean, norm, reduce
 from cute_vsum.interop.sharded import ranks
 from tests.oracle import random_bits
 from tests.sharded.world import assert_refused, fractions, nearest, roots, true_norm
@@ -113,6 +113,24 @@ def check_masks_and_weights(world):
     if world.has_all_collectives:
         by_columns = world.spread(mask, world.line, [Shard(1)])
         assert reduce(world.spread(ones), where=by_columns).item() == mask.sum().item()
+
+
+def check_by(world):
+    whole, index = torch.randn(4, 3), torch.tensor([2, 0, -1, 2])
+    rows, by = fractions(whole), Groups.from_index(index.to(world.device), 3)
+    totals = nearest([rows[1], 0 * rows[0], rows[0] + rows[3]])
+    x = world.spread(whole, world.line, [Shard(1)]).requires_grad_()
+    for groups in (by, Groups.from_index(world.spread(index, world.line, [Replicate()]), 3)):
+        result = reduce(x, by=groups)
+        assert result.placements == (Shard(1),)
+        world.assert_holds(result, totals)
+    (gradient,) = torch.autograd.grad(result, x, world.spread(torch.ones(3, 3), world.line, [Shard(1)]))
+    world.assert_holds(gradient, (index >= 0).float()[:, None].expand(4, 3))
+    split_index = Groups.from_index(world.spread(index), 3)
+    assert_refused(ValueError, "plain or replicated index", lambda: reduce(x, by=split_index))
+    if world.size > 1:
+        by_rows = world.spread(whole)
+        assert_refused(ValueError, "dim 0 is sharded, and by", lambda: mean(by_rows, by=by))
 
 
 def check_many_outputs_meet_in_chunks(world):

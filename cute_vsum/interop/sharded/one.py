@@ -25,7 +25,7 @@ def run(options: Options, operands: Sequence[Tensor], out: Tensor | None) -> Ten
     mesh, placements = _layout_of(options, operands, out)
     summed = options.dim or range(rank)
     kept = [dim for dim in range(rank) if dim not in summed]
-    new_dims = {dim: dim if options.keepdim else place for place, dim in enumerate(kept)}
+    new_dims = {dim: dim if options.keepdim or options.by else place for place, dim in enumerate(kept)}
     result_placements = shards.renumbered(placements, rank, new_dims)
     count = prod(tensor.shape[dim] for dim in summed)
     _check_can_meet(options, mesh, placements, tensor.shape, count)
@@ -33,6 +33,8 @@ def run(options: Options, operands: Sequence[Tensor], out: Tensor | None) -> Ten
         checks.check_no_derivative([*operands, out])
         target = shards.target_of(out, mesh, result_placements)
 
+    if options.by:
+        options = options.grouped(options.by._replace(labels=shards.local_of(options.by.labels)))
     own = [shards.beside(operand, mesh, placements, tensor.shape) for operand in operands]
     if not shards.is_member(mesh):  # such a rank holds an empty tensor of every DTensor
         result = own[0].to(options.dtype)
@@ -53,12 +55,18 @@ def _layout_of(
     options: Options, operands: Sequence[Tensor], out: Tensor | None
 ) -> tuple[Mesh, Sequence[Placement]]:
     """Return the mesh, and the placements to follow: the first DTensor's, unless that is broadcast."""
-    named = zip([*checks.operand_names(options), "out"], [*operands, out], strict=True)
-    spread: dict[str, DTensor] = {name: operand for name, operand in named if shards.is_dtensor(operand)}
+    named = dict(zip(checks.operand_names(options), operands, strict=True))
+    if options.by:
+        named[options.by.name] = options.by.labels
+    spread: dict[str, DTensor] = {
+        name: given for name, given in {**named, "out": out}.items() if shards.is_dtensor(given)
+    }
     (first_name, first), *others = spread.items()
     for name, other in others:
         if other.device_mesh != first.device_mesh:
             raise ValueError(f"{name} and {first_name} are on different meshes; put them on the same one")
+    if options.by and options.by.name in spread and not shards.is_whole(options.by.labels):
+        raise ValueError(f"by takes a plain or replicated {options.by.name}; pass its .full_tensor()")
     if first is not out and first.shape == operands[0].shape:
         return first.device_mesh, first.placements
     return first.device_mesh, shards.replicated(first.device_mesh)
@@ -74,6 +82,11 @@ def _check_can_meet(
         shards.sharded_dim(own, len(shape)) for axis, own in enumerate(placements) if mesh.size(axis) > 1
     }
     crossed = [dim for dim in options.dim or () if dim in split]
+    if crossed and options.by:
+        raise ValueError(
+            f"dim {crossed[0]} is sharded, and by cannot group rows across ranks; "
+            "redistribute the tensor so that this dim is whole"
+        )
     if crossed and is_exact and len(options.dim or ()) < len(shape):
         raise ValueError(
             f"dim {crossed[0]} is sharded, and only a total can be exact across ranks; "

@@ -42,6 +42,10 @@ def local_of(tensor: DTensor) -> Tensor:
     return local
 
 
+def is_whole(tensor: DTensor) -> bool:
+    return all(placement.is_replicate() for placement in tensor.placements)
+
+
 def is_member(mesh: Mesh) -> bool:
     return mesh.get_coordinate() is not None
 
@@ -123,16 +127,18 @@ def beside(operand: Tensor, mesh: Mesh, placements: Sequence[Placement], shape: 
 
 def target_of(out: Tensor, mesh: Mesh = None, placements: Sequence[Placement] = ()) -> Tensor:
     """Return the plain tensor that a result with these placements is written to, once it is known to fit."""
-    is_whole = all(placement.is_replicate() for placement in placements)
+    is_replicated = all(placement.is_replicate() for placement in placements)
     given: DTensor = out
     if not is_dtensor(out):
-        fits = is_whole
-    elif is_whole:
-        fits = all(placement.is_replicate() for placement in given.placements)
+        fits = is_replicated
+    elif is_replicated:
+        fits = is_whole(out)
     else:
         fits = given.device_mesh == mesh and list(given.placements) == list(placements)
     if not fits:
-        wanted = "plain or replicated" if is_whole else f"a DTensor on the input's mesh, placed {placements}"
+        wanted = (
+            "plain or replicated" if is_replicated else f"a DTensor on the input's mesh, placed {placements}"
+        )
         raise ValueError(f"out must be {wanted}, as the result is; call without out and redistribute")
     with torch.no_grad():
         target = local_of(out)
