@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 
@@ -16,9 +17,12 @@ HALF_LIMB = 2 ** (LIMB_BITS - 1)
 
 def zero(device: torch.device, *shape: int) -> torch.Tensor:
     """Return one state, or an array of them."""
+    zeros = partial(torch.zeros, (*shape, STATE_WORDS), dtype=torch.int64, device=device)
+    if torch.compiler.is_dynamo_compiling():
+        return zeros()
     # So that it can be added to outside inference mode, and has an address inside torch.func.
     with torch.inference_mode(False), torch_private.without_transforms():
-        return torch.zeros(*shape, STATE_WORDS, dtype=torch.int64, device=device)
+        return zeros()
 
 
 def check(state: torch.Tensor) -> None:

@@ -170,6 +170,7 @@ def draw_case(kind, seed, most_elements):
         count = sum(map(math.prod, shapes))
     elif kind.function == "ExactSum":
         shapes = [shape := _draw_shape(rng, most_elements)]
+        options |= {"dim": None, "keepdim": False}
         count = math.prod(shape)
     else:
         shapes = [shape := (_draw_long_vector if is_split else _draw_shape)(rng, most_elements)]

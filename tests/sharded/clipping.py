@@ -1,6 +1,5 @@
 """clip_grad_norm_ over several ranks."""
 
-import copy
 import math
 
 import pytest
@@ -64,23 +63,21 @@ def check_every_rank_sees_a_nan(world):
 
 
 def check_fully_shard(world):
-    """Every rank has the same batch, so the gradients are the unsharded model's."""
     if not world.has_all_collectives:
         return
     for mesh in (world.line, world.grid) if world.size == 4 else (world.line,):
         layers = torch.nn.Linear(5, 3), torch.nn.Tanh(), torch.nn.Linear(3, 7)
         model, batch = torch.nn.Sequential(*layers).to(world.device), torch.randn(4, 5).to(world.device)
-        reference = copy.deepcopy(model)
         fully_shard(model[0], mesh=mesh)
         fully_shard(model, mesh=mesh)
-        for network in (model, reference):
-            network(batch).square().sum().backward()
+        model(batch * (1 + world.rank)).square().sum().backward()
         gradients = [parameter.grad for parameter in model.parameters()]
         wholes = [gradient.full_tensor().to("cpu", copy=True) for gradient in gradients]
         total = clip_grad_norm_(model.parameters(), 0.1, precision="exact")
         world.assert_holds(total, true_norm(wholes))
         assert_scaled(world, gradients, wholes, 0.1 / (total.item() + 1e-6))
-        torch.testing.assert_close(total, torch.nn.utils.clip_grad_norm_(reference.parameters(), 0.1))
+        after = torch.nn.utils.get_total_norm(gradients).full_tensor().item()
+        assert after == pytest.approx(0.1, rel=1e-5)
 
 
 def check_partial(world):
