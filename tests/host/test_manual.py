@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from tests.processes import ROOT, run_python
+from tests.processes import LOOPBACK, ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = sorted(ROOT.glob("examples/*.py"))
@@ -17,7 +17,7 @@ def snippets(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)
 def test_snippets(page, tmp_path):
-    run_python("-c", "\n".join(snippets(page)), cwd=tmp_path)
+    run_python("-c", "\n".join(snippets(page)), cwd=tmp_path, **LOOPBACK)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -35,7 +35,5 @@ def test_the_ranks_example_under_torchrun(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     launcher = f"-m torch.distributed.run --nproc-per-node=2 --master-addr=127.0.0.1 --master-port={port}"
-    output = run_python(
-        *launcher.split(), EXAMPLES[-1], cwd=tmp_path, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo"
-    )
+    output = run_python(*launcher.split(), EXAMPLES[-1], cwd=tmp_path, **LOOPBACK)
     assert "2 ranks agree with math.fsum" in output

@@ -1,10 +1,10 @@
 """Checks that run on every rank of a real process group. tests/values/test_sharded.py starts them."""
 
-from tests.sharded import clipping, lists, metrics, tensors
+from tests.sharded import clipping, drawn, lists, metrics, tensors
 
 CHECKS = {
     f"{module.__name__.rpartition('.')[2]}.{name.removeprefix('check_')}": check
-    for module in (tensors, lists, clipping, metrics)
+    for module in (tensors, lists, drawn, clipping, metrics)
     for name, check in vars(module).items()
     if name.startswith("check_")
 }

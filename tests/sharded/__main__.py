@@ -8,12 +8,13 @@ import os
 import sys
 from pathlib import Path
 
+from tests.processes import LOOPBACK
 from tests.sharded import CHECKS
 from tests.sharded.rank import run_rank
 
 
 def main(folder, backend, device, size, *names):
-    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    os.environ |= LOOPBACK
     setting = Path(folder).resolve(), backend, device, int(size), names or list(CHECKS)
     start = multiprocessing.get_context("spawn" if device == "cuda" else "fork").Process
     ranks = [start(target=run_rank, args=(*setting, rank)) for rank in range(int(size))]

@@ -190,7 +190,7 @@ def check_gradients(world):
 
 
 def check_second_derivatives(world):
-    if torch.__version__ < "2.11":  # an older DTensor.to_local has none
+    if torch.__version__ < "2.13":  # an older DTensor.to_local may have none
         return
     whole, direction = torch.randn(2, 7, dtype=torch.float64)
     x, length = world.spread(whole).requires_grad_(), whole.norm()

@@ -86,13 +86,14 @@ def test_a_norm_past_its_type_still_scales(device):
 def test_an_embeddings_repeated_rows_are_added_first(device, order, expected):
     table = torch.nn.Embedding(50, 2, sparse=True, device=device)
     rows, seeds = torch.tensor([7, 3, 7, 7], device=device), torch.tensor([5.0, 4, -1, 5], device=device)
-    others = parameters_with([torch.full((8,), 1.0, device=device)])
+    others = parameters_with(list(torch.ones(2, 4, device=device)))
     for _ in range(3):
         table.zero_grad()
-        others[0].grad.fill_(1)
+        for other in others:
+            other.grad.fill_(1)
         (table(rows) * seeds[:, None]).sum().backward()
         before = table.weight.grad.to_dense()
-        assert_is(clip_grad_norm_([*others, table.weight], 1, order), expected)
+        assert_is(clip_grad_norm_([others[0], table.weight, others[1]], 1, order), expected)
         assert table.weight.grad.is_sparse
         torch.testing.assert_close(table.weight.grad.to_dense(), before / expected, rtol=2**-20, atol=0)
 
