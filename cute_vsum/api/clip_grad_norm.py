@@ -19,19 +19,8 @@ from cute_vsum.runtime.options import Options, Precision, list_options
 from cute_vsum.support import torch_private
 
 EPSILON = 1e-6  # torch's
-# Of the types that torch can multiply in place.
-REAL_TYPES = {
-    dtype: dtype.to_real()
-    for dtype in (
-        torch.float64,
-        torch.float32,
-        torch.float16,
-        torch.bfloat16,
-        torch.complex128,
-        torch.complex64,
-    )
-}
-
+SCALABLE = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.complex128, torch.complex64)
+REAL_TYPES = {dtype: dtype.to_real() for dtype in SCALABLE}
 MANY = 64  # gradients; the host takes tens of microseconds to check so many
 
 Batches = list[Sequence[Tensor]]  # this rank's elements, in dense tensors of one type and device each
@@ -69,12 +58,11 @@ def clip_grad_norm_(
 
     with torch.no_grad():
         if order == inf:
-            norm, batches = sharded.largest(group, options, gradients, _dense), _batches_of(gradients)
+            norm = sharded.largest(group, options, gradients, _dense)
+            batches = _batches_of(gradients)
         elif group is not None:
-            norm, batches = (
-                sharded.run_across(group, options, gradients, None, _dense),
-                _batches_of(gradients),
-            )
+            norm = sharded.run_across(group, options, gradients, None, _dense)
+            batches = _batches_of(gradients)
         else:
             norm, batches = _norm(options, gradients)
         if error_if_nonfinite and not norm.isfinite():
@@ -130,7 +118,7 @@ def _sum(options: Options, gradients: list[Tensor]) -> tuple[Tensor, Batches]:
 def _dense(options: Options, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
     """Return dense tensors with the gradients' norm."""
     for dtype in {gradient.dtype for gradient in gradients}:
-        if dtype not in REAL_TYPES:
+        if dtype not in SCALABLE:
             raise TypeError(f"a gradient is {dtype}, which torch cannot scale; keep it in 16 bits or more")
     dense = [
         gradient if gradient.layout == torch.strided else _distinct_values(gradient) for gradient in gradients

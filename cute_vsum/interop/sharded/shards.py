@@ -24,13 +24,9 @@ def is_dtensor(value: object) -> bool:
 
 
 def has_dtensor(values: Sequence[object]) -> bool:
-    return len(dtensor_classes(values)) > 0
-
-
-def dtensor_classes(values: Sequence[object]) -> tuple[type, ...]:
     if torch.compiler.is_dynamo_compiling():
-        return tuple([type(value) for value in values if is_dtensor(value)])
-    return tuple(filter(_is_dtensor_class, set(map(type, values)) - _USUAL_CLASSES))
+        return any([is_dtensor(value) for value in values])  # noqa: C419
+    return any(map(_is_dtensor_class, set(map(type, values)) - _USUAL_CLASSES))
 
 
 def _is_dtensor_class(kind: type) -> bool:
