@@ -10,8 +10,15 @@ import torch
 from cute_vsum import jit
 from cute_vsum.device.card import card_of
 from cute_vsum.device.scratch import Scratch, scratch_for
-from cute_vsum.plan.grids import ceil_div
-from cute_vsum.plan.groups import GroupedSum, GroupPlanner, Labels, ScatterClass, SegmentClass, node_words
+from cute_vsum.plan.groups import (
+    GroupedSum,
+    GroupPlanner,
+    Labels,
+    ScatterClass,
+    SegmentClass,
+    node_words,
+    plan_short_sort,
+)
 from cute_vsum.plan.layout import Axis
 from cute_vsum.plan.planner import Class, Planner, Sizes
 from cute_vsum.plan.problem import Problem
@@ -116,26 +123,22 @@ class GroupsLauncher:
 
     def scatter(self, job: GroupedSum, targets: tuple[int, ...], index: Labels) -> None:
         kind, axes = self.planner.classify_scatter(job, index.type)
-        launch, outputs = self._launch_for(kind), job.groups * job.width
-        passes = max(ceil_div(outputs, self.planner.outputs_per_table(job)), 1)
-        each = ceil_div(outputs, passes)
-        table = allocator_for(self._index)((each * self.planner.table_words,), (1,), torch.int64)
-        for first in range(0, outputs or 1, each or 1):  # even no outputs have their index checked
+        launch, passes = self._launch_for(kind), self.planner.passes(job)
+        table = allocator_for(self._index)((passes.table_words,), (1,), torch.int64)
+        sizes = index.address, index.stride, table.data_ptr(), job.groups, passes.padded_width
+        for part in passes.parts:
             table.zero_()
-            sizes = (
-                index.address,
-                index.stride,
-                table.data_ptr(),
-                job.groups,
-                first,
-                min(each, outputs - first),
-            )
-            launch.run((*targets, *job.addresses, *sizes, *axes))
+            launch.run((*targets, *job.addresses, *sizes, *part, *axes))
 
     def _launch_for(self, kind: SegmentClass | ScatterClass) -> Launch:
         if kind not in self._launches:
             self._launches[kind] = Launch(self.planner.plan(kind), self._index, self._leading)
         return self._launches[kind]
+
+
+def sort_short(index: Labels, rows: int, groups: int, order: torch.Tensor, offsets: torch.Tensor) -> None:
+    launch = _short_sort(index.type, order.get_device())
+    launch.run((order.data_ptr(), offsets.data_ptr(), index.address, index.stride, rows, groups))
 
 
 def round_state(state: torch.Tensor, result: str, out: torch.Tensor) -> None:
@@ -159,6 +162,11 @@ def allocator_for(index: int) -> Callable[[Sequence[int], Sequence[int], torch.d
 def _helper(program: str, result: str, index: int) -> Launch:
     """Return a program that takes a target and a source, and needs no plan."""
     return Launch([Step(KernelSpec(program, card_of(index).arch, Problem(result=result)), (), 0)], index)
+
+
+@cache
+def _short_sort(labels: str, index: int) -> Launch:
+    return Launch(plan_short_sort(labels, card_of(index)), index)
 
 
 def _launch_error(error: Exception, scratch: Scratch | None) -> RuntimeError:

@@ -45,12 +45,12 @@ class Level(NamedTuple):
 def launch_segments(spec: Constexpr[KernelSpec], *values: Any) -> None:
     given = arguments.read(spec, values)
     tree, deal = _describe(spec, given)
-    tile, scratch = given.tile, given.target.scratch
+    tile, scratch, for_nodes = given.tile, given.target.scratch, spec._replace(is_sparse=False)
     levels, first_node, log_span = Int32(0), Int64(0), tile.log_leaf
     while Int64(tree.rows) >> log_span > 1:
         count = Int64(tree.rows) >> log_span
         level = Level(first_node, Int32(log_span))
-        _launch(spec, nodes_kernel, tree._replace(levels=levels), deal, count, given, scratch, level)
+        _launch(for_nodes, nodes_kernel, tree._replace(levels=levels), deal, count, given, scratch, level)
         levels, first_node, log_span = levels + 1, first_node + count, log_span + tile.log_fan
     bundles = ceil_div(Int64(deal.groups), Int64(WARP_THREADS) >> (tile.log_lanes + tile.log_members))
     bundles = cutlass.max(bundles, 1)  # even no groups have their offsets checked
@@ -80,7 +80,7 @@ def groups_kernel(spec: Constexpr[KernelSpec], tree: Tree, deal: Deal, target: T
         # Other blocks wait only when they come to a node. This one keeps the launches ending in order.
         control.wait_for_earlier_launch(spec.arch)
         if cutlass.const_expr(spec.mapping == "sorted"):
-            last = operands.load_label(spec, tree.operands, deal.groups, Boolean(True))
+            last = _offset(spec, tree, deal.groups)
             control.fail_unless(
                 (cute.arch.thread_idx()[0] > 0) | (Int64(last) == Int64(tree.rows)), BAD_INDEX
             )
@@ -101,7 +101,8 @@ def _launch(
     spec: KernelSpec, kernel: Any, tree: Tree, deal: Deal, stretches: Int64, given: Arguments, *others: Any
 ) -> None:
     tasks = stretches * deal.tiles.value
-    blocks = cutlass.min(ceil_div(tasks, spec.max_threads // WARP_THREADS), given.tile.most_blocks)
+    blocks = ceil_div(tasks, spec.max_threads // WARP_THREADS)
+    blocks = cutlass.min(blocks, given.tile.most_blocks) if spec.takes_turns else blocks
     call = kernel(spec, tree, deal._replace(tasks=deal.tasks.dtype(tasks)), *others)
     launch.start(
         spec, call, blocks, spec.max_threads, given.stream, Boolean(spec.is_repair) | (tree.levels > 0)
@@ -127,7 +128,7 @@ def _run_tasks(
 ) -> None:
     index, warps = axes.index_type(spec), spec.max_threads // WARP_THREADS
     task = index(cute.arch.block_idx()[0]) * warps + index(cute.arch.warp_idx())
-    if cutlass.const_expr(spec.is_repair or spec.wide):
+    if cutlass.const_expr(spec.takes_turns):
         while task < deal.tasks:
             run(spec, tree, deal, argument, task)
             task += index(cute.arch.grid_dim()[0]) * warps
@@ -147,16 +148,16 @@ def _sum_node(spec: Constexpr[KernelSpec], tree: Tree, deal: Deal, level: Level,
             nodes.store(spec, state, words, Int64(tree.operands.packets))
 
 
-def _lane() -> Int32:
-    return cute.arch.thread_idx()[0] & (WARP_THREADS - 1)
+def _offset(spec: KernelSpec, tree: Tree, group: Any) -> Any:
+    return operands.load_label(spec, tree.operands.labels, tree.operands.label_stride, group, Boolean(True))
 
 
 def _team(tree: Tree, deal: Deal, tile: Any, log_members: Int32) -> tuple[Team, Boolean, Int64]:
     """Also tell whether the thread's column exists, and return its place in group 0's results."""
     lanes, members = Int32(1) << deal.log_lanes, Int32(1) << log_members
-    column = (tile << tile.dtype(deal.log_lanes)) + tile.dtype(_lane() & (lanes - 1))
+    column = (tile << tile.dtype(deal.log_lanes)) + tile.dtype(cute.arch.lane_idx() & (lanes - 1))
     addresses, output = operands.column_at(tree.operands, column)
-    team = Team(column, addresses, (_lane() >> deal.log_lanes) & (members - 1), members, lanes)
+    team = Team(column, addresses, (cute.arch.lane_idx() >> deal.log_lanes) & (members - 1), members, lanes)
     return team, column < tree.operands.packets, output
 
 
@@ -166,13 +167,11 @@ def _is_within_a_group(
 ) -> Boolean:
     """The warp narrows the offsets down, 32 ways at a time, until it finds one between the two rows."""
     dtype = deal.groups.dtype
-    low, high, lane = dtype(0), deal.groups, dtype(_lane())
+    low, high, lane = dtype(0), deal.groups, dtype(cute.arch.lane_idx())
     is_within, is_open = high > 0, high > 0
     while is_open:
         step = ceil_div(high - low, WARP_THREADS - 1)
-        offset = Int64(
-            operands.load_label(spec, tree.operands, cutlass.min(low + lane * step, high), Boolean(True))
-        )
+        offset = Int64(_offset(spec, tree, cutlass.min(low + lane * step, high)))
         before = cute.arch.popc(cute.arch.vote_ballot_sync(offset <= begin))
         after = cute.arch.popc(cute.arch.vote_ballot_sync(offset >= end))
         is_within = (before > 0) & (after > 0) & (before + after == WARP_THREADS)
@@ -188,7 +187,7 @@ def _sum_bundle(spec: Constexpr[KernelSpec], tree: Tree, deal: Deal, target: Tar
     bundle, tile = divide_with_remainder(task, deal.tiles)
     log_team_lanes = deal.log_lanes + deal.log_members
     first_group = bundle << bundle.dtype(LOG_WARP_THREADS - log_team_lanes)
-    own, log_members = _lane() >> log_team_lanes, deal.log_members
+    own, log_members = cute.arch.lane_idx() >> log_team_lanes, deal.log_members
     put_off = Uint32(0)  # a bit for each lane whose group is still to come
     is_open, is_sound = Boolean(True), Boolean(True)
     while is_open:
@@ -224,16 +223,17 @@ def _sum_group(
         is_wanted & (end - begin > end.dtype(deal.short_rows)) & (team.members * team.nearest < WARP_THREADS)
     )
     is_wanted &= cutlass.not_(is_long)
+    target = target._replace(count=Float64(end - begin))
+    if cutlass.const_expr(spec.is_sparse and not spec.is_fixed_point):
+        if (
+            is_wanted & (begin == end) & (team.member == 0)
+        ):  # where most groups are empty, this is most of the work
+            _deliver(spec, registers.start(spec), target, output, tree.operands.output_item_stride)
+        is_wanted &= begin < end
     if cute.arch.vote_any_sync(is_wanted):
         state = stretch.team_total(spec, tree, team, begin, end.dtype(select_(is_wanted, end, begin)))
         if is_wanted & (team.member == 0):
-            _deliver(
-                spec,
-                state,
-                target._replace(count=Float64(end - begin)),
-                output,
-                tree.operands.output_item_stride,
-            )
+            _deliver(spec, state, target, output, tree.operands.output_item_stride)
     return Uint32(cute.arch.vote_ballot_sync(is_long))
 
 
@@ -241,10 +241,7 @@ def _rows_of(
     spec: KernelSpec, tree: Tree, deal: Deal, group: Any, is_sound: Boolean
 ) -> tuple[Any, Any, Boolean]:
     """Give no rows once offsets have proved unsound."""
-    begin, end = (
-        operands.load_label(spec, tree.operands, cutlass.min(position, deal.groups), Boolean(True))
-        for position in (group, group + 1)
-    )
+    begin, end = (_offset(spec, tree, cutlass.min(position, deal.groups)) for position in (group, group + 1))
     is_sound &= (begin >= 0) & (begin <= end) & (Int64(end) <= Int64(tree.rows))
     dtype = tree.rows.dtype
     return (

@@ -1,137 +1,206 @@
 """Fixed-point totals that any thread adds into, by integer atomics and so in any order.
 
-The *table* has a plane for each of an output's words. A limb that overflows passes the carry on, so it
-takes any number of additions. Each block also has a *cache* of words in shared memory, where the first
-word to come to a slot keeps it: popular words come early, and so seldom meet in the table.
+`plan.table` has the layout. Each block also has a *cache* of words in shared memory, where the first word
+to come to a slot keeps it: popular words come early, and so seldom meet in the table.
 """
 
+from functools import reduce
+from operator import mul
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Constexpr, Float32, Float64, Int32, Int64, Uint32, cute, select_
+from cutlass import Constexpr, Float32, Float64, Int32, Int64, Uint32, cute, select_
 
 from cute_vsum.kernels.accumulate import fixed_point, terms
 from cute_vsum.kernels.accumulate.terms import Product
-from cute_vsum.kernels.primitives import memory
-from cute_vsum.plan.fixed_point import LIMB_BITS
+from cute_vsum.kernels.primitives import limbs, memory
+from cute_vsum.plan import table
+from cute_vsum.plan.fixed_point import BIN_BITS, LIMB_BITS
 from cute_vsum.plan.spec import KernelSpec
 
 LOG_SLOTS = 12
 SLOTS = 2**LOG_SLOTS
 GOLDEN_RATIO = 0x9E3779B1  # in 32 bits; its multiples spread neighbouring words evenly over the slots
+PLANE_CEILING = 2**10  # the header counts the lowest plane down from here, so that zero stands for none
 
 
 class Table(NamedTuple):
     address: Int64
-    pitch: Int32  # words in a plane
-    cache: cute.Pointer  # for each slot its word's place plus one, then all low halves, then all high ones
+    pitch: Int32  # outputs
+    spare_planes: Int32  # for carries, above the highest that was added to
+
+
+class Used(NamedTuple):
+    """The planes that a thread has added to, as the header holds them."""
+
+    below_ceiling: Int32
+    end: Int32
 
 
 @cute.jit
-def open_cache(spec: Constexpr[KernelSpec], address: Int64, pitch: Int32) -> Table:
-    cache = memory.shared_array(Int32, 3 * SLOTS)
-    for slot in cutlass.range(cute.arch.thread_idx()[0], 3 * SLOTS, spec.max_threads):
-        cache[slot] = Int32(0)
+def open_cache(spec: Constexpr[KernelSpec]) -> cute.Pointer:
+    """For each slot its word's place plus one; then all low halves, all high ones, and a `Used`."""
+    cache = memory.shared_array(Int32, 3 * SLOTS + 2)
+    for cell in cutlass.range(cute.arch.thread_idx()[0], 3 * SLOTS + 2, spec.max_threads):
+        cache[cell] = Int32(0)
     cute.arch.sync_threads()
-    return Table(address, pitch, cache)
+    return cache
 
 
 @cute.jit
-def flush_cache(spec: Constexpr[KernelSpec], table: Table) -> None:
+def flush_cache(spec: Constexpr[KernelSpec], totals: Table, cache: cute.Pointer, used: Used) -> None:
+    thread = cute.arch.thread_idx()[0]
+    memory.raise_atomically(cache + 3 * SLOTS, used.below_ceiling, "cta")
+    memory.raise_atomically(cache + (3 * SLOTS + 1), used.end, "cta")
     cute.arch.sync_threads()
-    for slot in cutlass.range(cute.arch.thread_idx()[0], SLOTS, spec.max_threads, unroll=1):
-        value = (Int64(table.cache[slot + 2 * SLOTS]) << 32) | Int64(Uint32(table.cache[slot + SLOTS]))
-        _add_to_table(spec, table, table.cache[slot] - 1, value)
+    if thread < 2:
+        memory.raise_atomically(
+            memory.pointer(Int32, totals.address) + thread, cache[3 * SLOTS + thread], "gpu"
+        )
+    for slot in cutlass.range(thread, SLOTS, spec.max_threads, unroll=1):
+        value = (Int64(cache[slot + 2 * SLOTS]) << 32) | Int64(Uint32(cache[slot + SLOTS]))
+        if value != 0:
+            memory.add_and_go_on(_words(totals) + (cache[slot] - 1), value)
 
 
-def add(spec: KernelSpec, table: Table, output: Int32, channel: int, product: Product) -> None:
-    first = output + table.pitch * (channel * (spec.node_words // spec.problem.channels))
+def add(
+    spec: KernelSpec,
+    totals: Table,
+    cache: cute.Pointer,
+    output: Int32,
+    channel: int,
+    product: Product,
+    used: Used,
+) -> Used:
     if spec.accumulator == "int64":
-        value = Int64(1)
-        for factor in product:
-            value *= factor.widened(Int64)
-        _add_to_word(spec, table, first, value)
+        digits = [(Int32(0), reduce(mul, (factor.widened(Int64) for factor in product)))]
+        special = Float32(0)
     elif spec.accumulator == "bins":
-        _add_float32(spec, table, first, product[0].widened(Float32))
-    elif spec.problem.term.can_be_exact:
-        _add_pieces(spec, table, first, terms.exact_pieces(product), fixed_point.scaled_down(product))
-    else:  # the products are rounded, and only their sum is exact
-        rounded = terms.rounded(product)
-        _add_pieces(spec, table, first, [rounded], rounded)
+        special = product[0].widened(Float32)
+        digits = [_in_one_bin(special)]
+    else:
+        pieces, special = _pieces(spec, product)
+        digits = [digit for piece in pieces for digit in _in_three_limbs(spec, piece)]
+    return _add_digits(spec, totals, cache, output + channel * totals.pitch, digits, special, used)
 
 
 @cute.jit
-def _add_float32(spec: Constexpr[KernelSpec], table: Table, first: Int32, value: Float32) -> None:
-    """One addition takes the whole mantissa. The lowest limb starts at the last bit of exponent 0."""
+def pass_carries(spec: Constexpr[KernelSpec], totals: Table, output: Int32) -> None:
+    """Leave every plane of an output's channel room for as many additions as at first."""
+    first, end = _used_planes(spec, totals)
+    spacing, carry = table.spacing(spec), Int64(0)
+    for plane in cutlass.range(first, end, unroll=1):
+        word = _words(totals) + _place(spec, totals, output, plane)
+        total = word[0] + carry
+        carry = Int64(select_(plane < end - 1, (total + 2 ** (spacing - 1)) >> spacing, Int64(0)))
+        word[0] = total - (carry << spacing)
+
+
+def read_integer(spec: KernelSpec, totals: Table, output: Int32) -> Int64:
+    return _words(totals)[_place(spec, totals, output, Int32(0))]
+
+
+@cute.jit
+def read_limbs(spec: Constexpr[KernelSpec], totals: Table, output: Int32, cells: cute.Pointer) -> None:
+    """Fill a settled channel of a fixed-point column."""
+    flags = Int64(0)
+    if memory.pointer(Int32, totals.address)[2] != 0:
+        flags = _words(totals)[output]
+    for row in cutlass.range(len(spec.limbs), unroll=4):
+        cells[row * spec.max_threads] = Int64(0)
+    cells[len(spec.limbs) * spec.max_threads] = Int64(Uint32(flags))
+    cells[(len(spec.limbs) + 1) * spec.max_threads] = flags >> 32
+    first, end = _used_planes(spec, totals)
+    for plane in cutlass.range(first, end, unroll=2):
+        low, high = limbs.split(_words(totals)[_place(spec, totals, output, plane)])
+        position = plane * table.spacing(spec)
+        cell, shift = cells + (position >> 5) * spec.max_threads, Int64(position & (LIMB_BITS - 1))
+        cell[0] = cell[0] + (low << shift)
+        cell[spec.max_threads] = cell[spec.max_threads] + (high << shift)  # the top limb has nothing above it
+
+
+def _words(totals: Table) -> cute.Pointer:
+    return memory.pointer(Int64, totals.address) + table.HEADER_WORDS
+
+
+def _place(spec: KernelSpec, totals: Table, output: Int32, plane: Int32) -> Int32:
+    return output + (plane + table.flag_planes(spec)) * (totals.pitch * spec.problem.channels)
+
+
+def _used_planes(spec: KernelSpec, totals: Table) -> tuple[Int32, Int32]:
+    header = memory.pointer(Int32, totals.address)
+    return PLANE_CEILING - header[0], cutlass.min(header[1] + totals.spare_planes, table.most_planes(spec))
+
+
+def _in_one_bin(value: Float32) -> tuple[Int32, Int64]:
+    """The lowest bin starts at the last bit that exponent 0 would have."""
     bits = value.bitcast(Int32)
     exponent = (bits >> 23) & 0xFF
     mantissa = (bits & 0x7FFFFF) | (cutlass.min(exponent, 1) << 23)
     position = cutlass.max(exponent, 1)
-    if exponent == 0xFF:
-        _raise_flags(spec, table, first, value)
-    else:
-        word = Int64(Int32(select_(bits < 0, -mantissa, mantissa))) << Int64(position & (LIMB_BITS - 1))
-        _add_to_word(spec, table, first + (position >> 5) * table.pitch, word)
+    return position >> 4, Int64(Int32(select_(bits < 0, -mantissa, mantissa))) << Int64(
+        position & (BIN_BITS - 1)
+    )
+
+
+def _in_three_limbs(spec: KernelSpec, value: Float64) -> list[tuple[Int32, Int64]]:
+    row, low, high = fixed_point.in_two_limbs(spec, value)
+    middle, top = limbs.split(high)
+    return [(row, low), (row + 1, middle), (row + 2, top)]
+
+
+def _pieces(spec: KernelSpec, product: Product) -> tuple[list[Float64], Float64]:
+    """Also return a value that is finite if they are. With a float64 factor, each product is rounded."""
+    if spec.problem.term.can_be_exact:
+        return terms.exact_pieces(product), fixed_point.scaled_down(product)
+    rounded = terms.rounded(product)
+    return [rounded], rounded
 
 
 @cute.jit
-def _add_pieces(
-    spec: Constexpr[KernelSpec], table: Table, first: Int32, pieces: list[Float64], special: Float64
-) -> None:
-    if abs(special) < Float64(float("inf")):
-        for index in cutlass.range_constexpr(len(pieces)):
-            row, low, high = fixed_point.in_two_limbs(spec, pieces[index])
-            _add_to_word(spec, table, first + row * table.pitch, low)
-            _add_to_word(spec, table, first + (row + 1) * table.pitch, high)
+def _add_digits(
+    spec: Constexpr[KernelSpec],
+    totals: Table,
+    cache: cute.Pointer,
+    output: Int32,
+    digits: list[tuple[Int32, Int64]],
+    special: Any,
+    used: Used,
+) -> Used:
+    if abs(special) < special.dtype(float("inf")):
+        for index in cutlass.range_constexpr(len(digits)):
+            plane, value = digits[index]
+            if value != 0:
+                _add_to_word(totals, cache, _place(spec, totals, output, plane), value)
+                used = Used(
+                    cutlass.max(used.below_ceiling, PLANE_CEILING - plane), cutlass.max(used.end, plane + 1)
+                )
     else:
-        _raise_flags(spec, table, first, special)
+        _raise_flags(totals, output, special)
+    return used
 
 
 @cute.jit
-def _raise_flags(spec: Constexpr[KernelSpec], table: Table, first: Int32, special: Any) -> None:
-    flags = memory.pointer(Int64, table.address) + (first + len(spec.limbs) * table.pitch)
-    if cutlass.not_(special < 0):  # NaN raises both
-        memory.store_coherent(flags, Int64(1))
+def _raise_flags(totals: Table, output: Int32, special: Any) -> None:
+    """NaN raises both."""
+    halves = memory.pointer(Int32, (_words(totals) + output).toint())
+    memory.store_coherent(memory.pointer(Int32, totals.address) + 2, Int32(1))
+    if cutlass.not_(special < 0):
+        memory.store_coherent(halves, Int32(1))
     if cutlass.not_(special > 0):
-        memory.store_coherent(flags + table.pitch, Int64(1))
+        memory.store_coherent(halves + 1, Int32(1))
 
 
 @cute.jit
-def _add_to_word(spec: Constexpr[KernelSpec], table: Table, word: Int32, value: Int64) -> None:
-    if value != 0:
-        slot = table.cache + Int32((Uint32(word) * Uint32(GOLDEN_RATIO)) >> (32 - LOG_SLOTS))
-        if _claim(slot, word + 1):
-            low_before = Uint32(_add_in_block(slot + SLOTS, Int32(value)))
-            high = Int32(value >> 32) + Int32(low_before + Uint32(value) < low_before)
-            value = _carry(spec, _add_in_block(slot + 2 * SLOTS, high), high)
-            word += 2 * table.pitch
-        _add_to_table(spec, table, word, value)
-
-
-@cute.jit
-def _claim(slot: cute.Pointer, tag: Int32) -> Boolean:
+def _add_to_word(totals: Table, cache: cute.Pointer, word: Int32, value: Int64) -> None:
+    slot = cache + Int32((Uint32(word) * Uint32(GOLDEN_RATIO)) >> (32 - LOG_SLOTS))
     owner = cute.arch.load(slot, Int32, sem="relaxed", scope="cta")
     if owner == 0:
-        owner = cute.arch.atomic_cas(slot, cmp=Int32(0), val=tag, sem="relaxed", scope="cta")
-    return (owner == 0) | (owner == tag)
-
-
-def _add_in_block(half: cute.Pointer, value: Int32) -> Int32:
-    """Shared memory has no 64-bit addition."""
-    return cute.arch.atomic_add(half, value, sem="relaxed", scope="cta")
-
-
-@cute.jit
-def _add_to_table(spec: Constexpr[KernelSpec], table: Table, word: Int32, value: Int64) -> None:
-    while value != 0:
-        value = _carry(spec, memory.add_atomically(memory.pointer(Int64, table.address) + word, value), value)
-        word += 2 * table.pitch
-
-
-def _carry(spec: KernelSpec, before: Any, added: Any) -> Int64:
-    """Return what a signed addition that wrapped owes to the limb two above. An int64 total may wrap."""
-    if spec.accumulator == "int64":
-        return Int64(0)
-    after = before + added
-    wrapped = ((before ^ after) & (added ^ after)) < 0
-    return Int64(select_(wrapped, Int64(added >> (added.dtype.width - 1)) | 1, Int64(0)))
+        owner = cute.arch.atomic_cas(slot, cmp=Int32(0), val=word + 1, sem="relaxed", scope="cta")
+    if (owner == 0) | (owner == word + 1):  # shared memory has no 64-bit addition
+        low_before = Uint32(memory.add_in_block(slot + SLOTS, Int32(value)))
+        memory.add_in_block(
+            slot + 2 * SLOTS, Int32(value >> 32) + Int32(low_before + Uint32(value) < low_before)
+        )
+    else:
+        memory.add_and_go_on(_words(totals) + word, value)

@@ -75,13 +75,29 @@ def load_coherent(word: cute.Pointer, present: Boolean, default: Int64) -> Int64
     return value
 
 
-def store_coherent(word: cute.Pointer, value: Int64) -> None:
+def store_coherent(word: cute.Pointer, value: Any) -> None:
     cute.arch.store(word, value, sem="relaxed", scope="gpu")
 
 
 def add_atomically(cell: cute.Pointer, value: Any) -> Any:
     """Return what the cell held before."""
     return cute.arch.atomic_add(cell, value, sem="relaxed", scope="gpu")
+
+
+def add_in_block(cell: cute.Pointer, value: Int32) -> Int32:
+    """`add_atomically`, in shared memory."""
+    return cute.arch.atomic_add(cell, value, sem="relaxed", scope="cta")
+
+
+def add_and_go_on(cell: cute.Pointer, value: Int64) -> None:
+    """`add_atomically` with no reply, which takes a quarter less time."""
+    cute.arch.inline_ptx(
+        "red.relaxed.gpu.global.add.u64 [{$r0}], {$r1};", read_only_args=[cell.toint(), value]
+    )
+
+
+def raise_atomically(cell: cute.Pointer, value: Int32, scope: str) -> None:
+    cute.arch.atomic_max(cell, value, sem="relaxed", scope=scope)
 
 
 @cute.jit
