@@ -8,3 +8,5 @@ CHECKS = {
     for name, check in vars(module).items()
     if name.startswith("check_")
 }
+# DTensor's own collectives may crash gloo on a GPU, so the checks that need them come last.
+CHECKS = dict(sorted(CHECKS.items(), key=lambda check: "partial" in check[0] or "asynchronous" in check[0]))

@@ -5,7 +5,7 @@ from functools import partial
 from unittest import mock
 
 import torch
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
@@ -36,6 +36,14 @@ def check_a_kept_dim_stays_sharded(world):
     assert reduce(x, dim=0).placements == (Replicate(), Shard(1))
     assert reduce(x, dim=0, keepdim=True).placements == (Replicate(), Shard(2))
     assert reduce(x).placements == (Replicate(), Replicate())
+
+
+def check_a_mesh_of_three_axes(world):
+    whole, mesh = torch.randn(3, 2, 5), init_device_mesh(world.device.type, (1, *world.grid.shape))
+    for placements in ([Shard(1), Shard(0), Shard(0)], [Shard(0), Replicate(), Shard(2)]):
+        x = world.spread(whole, mesh, placements)
+        world.assert_holds(norm([x]), true_norm([whole]))
+        world.assert_holds(reduce(x, dim=0), nearest(fractions(whole).sum(0)))
 
 
 def check_strided_shards(world):
@@ -239,3 +247,11 @@ def check_partial(world):
     assert total.item() == whole.square().sum().item()
     total.backward()
     world.assert_holds(x.grad, 2 * whole + 0.0, 2**-24)
+
+
+def check_an_embeddings_partial_rows(world):
+    """Their placement carries a mask of the rows that this rank looked up."""
+    table, rows = torch.randn(12, 2), torch.tensor([7, 0, 11])
+    for call in (norm, lambda x: norm([x])):
+        x = torch.nn.functional.embedding(world.spread(rows, world.line, [Replicate()]), world.spread(table))
+        world.assert_holds(call(x), true_norm([table[rows]]))
