@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 def start_python(*arguments, cwd=None, **variables):
@@ -17,9 +18,9 @@ def start_python(*arguments, cwd=None, **variables):
     )
 
 
-def finish(process, status=0):
+def finish(process, status=0, timeout=240):
     try:
-        output, errors = process.communicate(timeout=240)
+        output, errors = process.communicate(timeout=timeout)
     finally:
         process.kill()
     assert process.returncode == status, output + errors

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cute_vsum.cpu import limbs, rounding, terms
+from cute_vsum.cpu import limbs, rounding, sink, terms
 from cute_vsum.cpu.arrays import Array, view_of
 from cute_vsum.cpu.sums import BOX_COLUMNS, BOX_ELEMENTS, Chunks, Summation, ieee_arithmetic, store
 from cute_vsum.plan import layout
 from cute_vsum.plan.fixed_point import STATE_WORDS, carry
 from cute_vsum.plan.layout import Axis
+from cute_vsum.plan.problem import Problem
 
 
 class HostLauncher(NamedTuple):
@@ -84,6 +85,12 @@ def round_state(state: torch.Tensor, result: str, out: torch.Tensor) -> None:
     with ieee_arithmetic():
         total = rounding.value_of(limbs.leading_bits(_state_at(state.data_ptr())), result)
         store(view_of(out.data_ptr(), result, (), ()), [total], result)
+
+
+def divide_states(problem: Problem, states: Array, count: int, empty: float) -> list[float]:
+    """Return each part of a float64 mean, from the state of each channel."""
+    with ieee_arithmetic():
+        return [part.item() for part in sink.of_states(problem, list(states[:, None]), count, empty).values]
 
 
 def _state_at(address: int) -> Array:

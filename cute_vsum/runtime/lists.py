@@ -3,7 +3,7 @@
 Several pieces meet unrounded, as float64 subtotals or in an exact state.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from operator import attrgetter
 
 import torch
@@ -13,17 +13,11 @@ from cute_vsum.plan import dtypes, layout
 from cute_vsum.runtime import call, checks, memory, states
 from cute_vsum.runtime.call import Results
 from cute_vsum.runtime.checks import DTYPES, NAMES
-from cute_vsum.runtime.memo import Memo
+from cute_vsum.runtime.memo import Memo, picker
 from cute_vsum.runtime.options import Options
 from cute_vsum.runtime.pieces import Piece, cut
 from cute_vsum.runtime.recipe import allocator_of, check_count
-from cute_vsum.support.torch_private import (
-    PLAIN_TYPES,
-    bump_versions,
-    has_storage,
-    is_traced,
-    without_transforms,
-)
+from cute_vsum.support.torch_private import PLAIN_TYPES, bump_versions, has_storage, is_traced
 
 _is_nested = attrgetter("is_nested")
 
@@ -42,6 +36,7 @@ class ListCall:
         self._allocate = allocator_of(tensors[0])
         self._single = options._replace(dtype=None, default_float=None, form="one")
         self._pieces = cut(tensors, keep_empty=options.form == "each")
+        self._type_pickers: list[Callable[[Sequence[Tensor]], Sequence[Tensor]]] = []
         # A later piece must not be refused after an earlier one's write.
         if len(self._pieces) > 1 or options.sink == "state":
             for piece in self._pieces:
@@ -65,7 +60,9 @@ class ListCall:
             bump_versions((out,))
 
         if options.sink == "state" and len(located) > 1:
-            self._add_all_or_none(tensors, located, out)
+            with states.restored_on_failure(out):
+                for piece, addresses in located:
+                    piece.write(self._single, tensors, addresses, out)
         elif options.form == "each" or len(located) == 1:
             for piece, addresses in located:
                 piece.write(self._single, tensors, addresses, out, each=options.form == "each")
@@ -73,24 +70,21 @@ class ListCall:
             self._write_total(tensors, located, out)
         return out, None
 
+    def by_type(self, tensors: Sequence[Tensor]) -> list[Sequence[Tensor]]:
+        """Return the tensors of each type, sooner than a look at each would."""
+        if not self._type_pickers:
+            types = [tensor.dtype for tensor in tensors]
+            self._type_pickers = [
+                picker([position for position, own in enumerate(types) if own == dtype])
+                for dtype in dict.fromkeys(types)
+            ]
+        return [pick(tensors) for pick in self._type_pickers]
+
     def _needs_state(self, piece: Piece) -> bool:
         """Integers too meet exactly, as they are rounded once under any precision."""
         if self.options.sink != "state" and dtypes.is_integer(self._result):
             return False
         return self.options.precision == "exact" or dtypes.is_integer(NAMES[piece.dtype])
-
-    def _add_all_or_none(
-        self, tensors: Sequence[Tensor], located: list[tuple[Piece, list[int]]], state: Tensor
-    ) -> None:
-        """A later piece's kernel may fail to build, or its build may be interrupted."""
-        with without_transforms():
-            before = state.clone()
-            try:
-                for piece, addresses in located:
-                    piece.write(self._single, tensors, addresses, state)
-            except BaseException:
-                state.copy_(before)
-                raise
 
     def _write_total(
         self, tensors: Sequence[Tensor], located: list[tuple[Piece, list[int]]], out: Tensor

@@ -28,7 +28,8 @@ class Kind(NamedTuple):
 
     @property
     def is_list(self):
-        return self.function in ("reduce_all", "norm_all", "ExactSum")
+        is_bare = self.weights is None and not self.masked
+        return self.function in ("reduce_all", "norm_all") or (self.function == "ExactSum" and is_bare)
 
 
 class Operand(NamedTuple):
@@ -100,11 +101,11 @@ def draw_kind(seed):
     )
     precision = "exact" if function == "ExactSum" else rng.choice(["high", "high", "fast", "exact", "exact"])
     options, weights, masked = {"precision": precision}, None, False
-    if function in ("reduce", "mean"):
+    if function in ("reduce", "mean", "ExactSum"):
         masked = rng.random() < 0.35
         weights = _draw_type(rng, real=True, narrow=precision == "exact") if rng.random() < 0.35 else None
         options["ignore_nan"] = rng.random() < 0.25
-    if function in ("reduce", "reduce_all"):
+    if function in ("reduce", "reduce_all", "ExactSum"):
         options["transform"] = rng.choice([None, None, None, "abs", "square"])
     if function == "reduce":
         options["strategy"] = rng.choice(["auto"] * 5 + ["single_pass", "two_pass", "atomic", "atomic"])
@@ -167,6 +168,10 @@ def draw_case(kind, seed, most_elements):
     elif kind.is_list:
         shapes = [_draw_shape(rng, most_elements // 4) for _ in range(rng.randint(len(kind.dtypes), 6))]
         count = sum(map(math.prod, shapes))
+    elif kind.function == "ExactSum":
+        shapes = [shape := _draw_shape(rng, most_elements)]
+        options |= {"dim": None, "keepdim": False}
+        count = math.prod(shape)
     else:
         shapes = [shape := (_draw_long_vector if is_split else _draw_shape)(rng, most_elements)]
         dims = (
