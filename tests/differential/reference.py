@@ -66,7 +66,8 @@ def check_exactly(case, result):
                 f"output {output}: {got} is not in [{low}, {high}]"
             )
             if low == high == 0 and case.kind.function != "mean" and case.out != "signed":
-                assert math.copysign(1, got) == math.copysign(1, low), f"output {output}: the sign of a zero"
+                signs = math.copysign(1, low), math.copysign(1, high)  # the allowed errors may underflow
+                assert math.copysign(1, got) in signs, f"output {output}: the sign of a zero"
 
 
 def in_float64(case, leaves=None):

@@ -14,8 +14,6 @@ KINDS = 60
 
 
 def check_random_calls(world):
-    if world.device.type == "cuda":  # each kind would compile its own kernels
-        return
     for number in range(world.size * KINDS, (world.size + 1) * KINDS):
         kind = draw_kind(number)
         case = draw_case(kind, number, 2**11)
