@@ -17,7 +17,7 @@ from cute_vsum.plan.groups import (
     ScatterClass,
     SegmentClass,
     node_words,
-    plan_short_sort,
+    plan_sort,
 )
 from cute_vsum.plan.layout import Axis
 from cute_vsum.plan.planner import Class, Planner, Sizes
@@ -136,9 +136,13 @@ class GroupsLauncher:
         return self._launches[kind]
 
 
-def sort_short(index: Labels, rows: int, groups: int, order: torch.Tensor, offsets: torch.Tensor) -> None:
-    launch = _short_sort(index.type, order.get_device())
-    launch.run((order.data_ptr(), offsets.data_ptr(), index.address, index.stride, rows, groups))
+def sort_index(
+    program: str, index: Labels, order: torch.Tensor, offsets: torch.Tensor, copy: torch.Tensor | None = None
+) -> None:
+    """Run one of the programs of `kernels.groups.sort`."""
+    addresses = order.data_ptr(), offsets.data_ptr(), 0 if copy is None else copy.data_ptr(), index.address
+    sizes = index.stride, order.numel(), offsets.numel() - 1
+    _sort_launch(program, index.type, order.get_device()).run(addresses + sizes)
 
 
 def round_state(state: torch.Tensor, result: str, out: torch.Tensor) -> None:
@@ -165,8 +169,8 @@ def _helper(program: str, result: str, index: int) -> Launch:
 
 
 @cache
-def _short_sort(labels: str, index: int) -> Launch:
-    return Launch(plan_short_sort(labels, card_of(index)), index)
+def _sort_launch(program: str, labels: str, index: int) -> Launch:
+    return Launch(plan_sort(program, labels, card_of(index)), index)
 
 
 def _launch_error(error: Exception, scratch: Scratch | None) -> RuntimeError:

@@ -38,7 +38,7 @@ class Groups:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy leaves the sorts behind."""
-        labels, size, *_ = self._grouping
+        labels, size = self._grouping.labels, self._grouping.size
         return (Groups.from_offsets, (labels,)) if size is None else (Groups.from_index, (labels, size))
 
     def __repr__(self) -> str:

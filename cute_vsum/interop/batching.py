@@ -9,7 +9,7 @@ from torch import Tensor
 from cute_vsum.interop import operators
 from cute_vsum.interop.operators import Operator
 from cute_vsum.runtime.call import Results
-from cute_vsum.runtime.options import Grouping, Options
+from cute_vsum.runtime.options import LIST_FORMS, Grouping, Options
 
 BatchDims = Sequence[int | None]
 
@@ -20,7 +20,7 @@ def run_batched(
     """Return the operator's results, and where the batch is in each."""
     options, operands = operator.parse(*arguments)
     dims = [dim for dim, given in zip(batch_dims, arguments, strict=True) if isinstance(given, Tensor)]
-    if options.is_list:
+    if options.form in LIST_FORMS:
         results = _list(options, operands, batch_dims[0], info.batch_size)
     elif options.by is not None and dims[len(operands)] is not None:
         results = _own_groups(options, operands, dims[: len(operands) + 1], info.batch_size)

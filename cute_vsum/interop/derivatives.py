@@ -18,7 +18,7 @@ from cute_vsum.interop.products import widened, widest
 from cute_vsum.interop.saved import Saved
 from cute_vsum.plan.terms import TRANSFORMS
 from cute_vsum.runtime.call import Results
-from cute_vsum.runtime.options import Options
+from cute_vsum.runtime.options import LIST_FORMS, Options
 
 
 class WeightedMean(NamedTuple):
@@ -49,7 +49,7 @@ def gradients(
     if options.sink == "root" and divisor_gradient is not None:
         gradient = gradient + divisor_gradient
     factor = _through_sink(saved, gradient)
-    if options.is_list:
+    if options.form in LIST_FORMS:
         factors = factor.unbind() if options.form == "each" else [factor] * len(wanted)
         return [
             _operand_gradient(_listed(saved, index), 0, _input_gradient, factors[index])
@@ -78,9 +78,9 @@ def result_tangents(saved: Saved, tangents: Sequence[Tensor | None]) -> Results:
     counted = saved.counted()
     terms = [
         zero if tangent is None else _term_tangent(saved, index, tangent, counted)
-        for index, tangent in enumerate(tangents if options.is_list else tangents[:1])
+        for index, tangent in enumerate(tangents if options.form in LIST_FORMS else tangents[:1])
     ]
-    if options.is_list:  # not by the list operators, which torch.autograd.functional cannot batch
+    if options.form in LIST_FORMS:  # not by the list operators, which torch.autograd.functional cannot batch
         groups = [[term] for term in terms] if options.form == "each" else [terms]
         totals = torch.stack([operators.call(plain, [_joined(group)])[0] for group in groups])
         return _sink_tangents(saved, totals if options.form == "each" else totals[0], None)
@@ -151,9 +151,9 @@ def _is_one_pass(saved: Saved, index: int, factor: Tensor) -> bool:
     if options.by is not None:
         is_plain = not (options.transform or options.weighted or options.masked) and factor.dtype is dtypes[0]
         return is_plain and saved.shape[saved.grouped_dim] <= slabs.SLAB_ELEMENTS
+    # On a CPU, torch converts whole operands before it multiplies or selects.
     if not (options.transform or options.weighted):
-        return True
-    # On a CPU, torch converts whole operands before it multiplies.
+        return factor.is_cuda or not options.masked
     if options.weighted:
         return factor.is_cuda and not options.transform and (index == 0 or options.sink == "total")
     return factor.is_cuda and options.transform == "square" and products.ADDCMUL_SCALES_LAST

@@ -25,10 +25,10 @@ def with_empty_group(tensor: Tensor, dim: int) -> Tensor:
     return torch.cat([tensor, tensor.new_zeros(*tensor.shape[:dim], 1, *tensor.shape[dim + 1 :])], dim)
 
 
-def gather(tensor: Tensor, groups: Tensor, dim: int) -> Tensor:
+def gather(tensor: Tensor, groups: Tensor, dim: int, precision: str) -> Tensor:
     if not torch.is_grad_enabled():
         return tensor.index_select(dim, groups)
-    gathered: Tensor = _Gather.apply(tensor, groups, dim)
+    gathered: Tensor = _Gather.apply(tensor, groups, dim, precision)
     return gathered
 
 
@@ -38,22 +38,27 @@ class _Gather(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(tensor: Tensor, groups: Tensor, dim: int) -> Tensor:
+    def forward(tensor: Tensor, groups: Tensor, dim: int, precision: str) -> Tensor:
         return tensor.index_select(dim, groups)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor, int], output: Tensor) -> None:
-        tensor, groups, ctx.dim = inputs
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor, int, str], output: Tensor) -> None:
+        tensor, groups, ctx.dim, ctx.precision = inputs
         ctx.size = tensor.shape[ctx.dim]
         ctx.save_for_backward(groups)
         ctx.save_for_forward(groups)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        options = Options((ctx.dim,), dtype=gradient.dtype).grouped(Grouping(ctx.saved_tensors[0], ctx.size))
-        return operators.call(options, [gradient])[0], None, None
+        options = Options((ctx.dim,), dtype=gradient.dtype, precision=ctx.precision)
+        return (
+            operators.call(options.grouped(Grouping(ctx.saved_tensors[0], ctx.size)), [gradient])[0],
+            None,
+            None,
+            None,
+        )
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
         with torch_private.forward_mode(True):  # as in `autograd.Sum.jvp`
-            return gather(tangent, ctx.saved_tensors[0], ctx.dim)
+            return gather(tangent, ctx.saved_tensors[0], ctx.dim, ctx.precision)

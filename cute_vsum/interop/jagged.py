@@ -45,12 +45,13 @@ def run(
 def _values_of(operand: Tensor, name: str, nested: Tensor) -> Tensor:
     if not is_jagged(operand):
         checks.check_tensor(operand, name)
-        if operand.dim() >= nested.dim() - ragged_dim(nested):
+        extents = (1,) * (nested.dim() - operand.dim()) + operand.shape
+        if len(extents) > nested.dim() or extents[0] != 1 or extents[ragged_dim(nested)] != 1:
             raise ValueError(
-                f"{name} reaches the input's ragged dimension and is not nested; "
+                f"{name} is not nested, and differs along the input's batch or ragged dimension; "
                 "make it a jagged tensor with the input's offsets"
             )
-        return operand
+        return operand[0] if operand.dim() == nested.dim() else operand
     if operand.lengths() is not None:  # type: ignore[attr-defined]
         raise ValueError(f"{name} is a jagged tensor with holes; pass its .contiguous()")
     ragged = ragged_dim(nested)

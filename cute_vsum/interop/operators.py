@@ -5,15 +5,16 @@ result give the divisors there, or an empty tensor.
 """
 
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from cute_vsum.plan.groups import MOST_SORTED_GROUPS, SORTED_ROW_BYTES
 from cute_vsum.runtime.call import Results
 from cute_vsum.runtime.options import Grouping, Options, Sorted, dims_of, list_options, options_of
-from cute_vsum.support.torch_private import may_hold
+from cute_vsum.support.torch_private import example_size, is_recorded, is_transformed
 
 Request = tuple[Options, Sequence[Tensor]]
 
@@ -100,6 +101,7 @@ OPERATORS = {
 }
 # What `reduce_groups` takes as `order` and `offsets`. As a node of its own, a compiler can share it.
 SORT_INDEX = "sort_index(Tensor index, SymInt size) -> (Tensor, Tensor)"
+SHARED_SORT_ROW_BYTES = 128  # the sum of shorter rows may do without a sort
 
 
 def call(options: Options, operands: Sequence[Tensor]) -> Results:
@@ -112,7 +114,8 @@ def call(options: Options, operands: Sequence[Tensor]) -> Results:
             tensor, weights, where, by.labels, by.size, *_shared_sort(by, tensor, dim), dim,
             options.dtype, options.precision, options.transform, options.ignore_nan, sink, options.empty,
         )  # fmt: skip
-    elif options.form == "one":
+        return result, None if sink == "total" else divisors
+    if options.form == "one":
         common = tuple(options)[:6]
         if len(operands) == 1 and sink == "total" and not options.ignore_nan:
             return operators.reduce.default(tensor, *common), None
@@ -128,14 +131,16 @@ def call(options: Options, operands: Sequence[Tensor]) -> Results:
 
 
 def _shared_sort(by: Grouping, tensor: Tensor, dim: int) -> tuple[Tensor | None, Tensor | None]:
-    if by.sorted is not None:
-        return by.sorted
-    if by.size is None or not torch.compiler.is_compiling():
+    """Decide by the sizes of the traced example, without a guard: the result is the same either way."""
+    if by.traced_sort is not None:
+        return by.traced_sort
+    # Under dynamo this comes again, from the operator's autograd kernel.
+    if by.size is None or is_dynamo_compiling() or not is_recorded() or is_transformed():
         return None, None
-    row_bytes = tensor.element_size()
-    for other, extent in enumerate(tensor.shape):
-        row_bytes *= 1 if other == dim % tensor.dim() else extent
-    if may_hold(row_bytes < SORTED_ROW_BYTES) or may_hold(by.size > MOST_SORTED_GROUPS):
+    width = prod(
+        example_size(extent) for other, extent in enumerate(tensor.shape) if other != dim % tensor.dim()
+    )
+    if width * tensor.element_size() < SHARED_SORT_ROW_BYTES:
         return None, None
     order, offsets = torch.ops.cute_vsum.sort_index.default(by.labels, by.size)
     return order, offsets

@@ -72,7 +72,7 @@ def masked_product(
     if not (is_lean and dtype.is_floating_point and dtype not in UNPROMOTED):
         for other in others:
             factor = factor * safe(other, counted)
-        return _expanded(safe(factor if scale == 1 else factor * scale, counted).to(dtype), shape)
+        return safe(factor if scale == 1 else factor * scale, counted).to(dtype).expand(shape)
 
     if others:
         *firsts, last = (computable(other) for other in others)
@@ -90,15 +90,11 @@ def masked_product(
         )
     # ReLU's backward is `where(counted, factor, 0)`, without the launch that makes the zero.
     gradient: Tensor = torch.ops.aten.threshold_backward.default(_as(factor, dtype), counted, 0)
-    return _expanded(gradient, shape)
+    return gradient if gradient.shape == shape else gradient.expand(shape)
 
 
 def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype is dtype else tensor.to(dtype)  # sooner than `to` finds nothing to do
-
-
-def _expanded(tensor: Tensor, shape: torch.Size) -> Tensor:
-    return tensor if tensor.shape == shape else tensor.expand(shape)
 
 
 def summed_product(

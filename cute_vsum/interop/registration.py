@@ -61,4 +61,4 @@ def _sort(index: Tensor, size: int) -> tuple[Tensor, Tensor]:
 
 
 def _sort_fake(index: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    return index.new_empty(index.shape, dtype=torch.int64), index.new_empty(size + 1, dtype=torch.int64)
+    return index.new_empty(index.shape, dtype=torch.int64), index.new_empty(size + 1, dtype=torch.int32)

@@ -57,7 +57,7 @@ class Saved(NamedTuple):
             return ready if self.box is None else cut(ready, self.box)
         dim = self.grouped_dim
         columns = ready if self.box is None else ready[(*self.box[:dim], slice(None), *self.box[dim + 1 :])]
-        return gather.gather(columns, self.row_groups, dim)
+        return gather.gather(columns, self.row_groups, dim, self.options.precision)
 
     def counted(self) -> Tensor | None:
         """Return the positions that count, or None if all do, or if their spread gradient is enough."""

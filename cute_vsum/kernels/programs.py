@@ -7,7 +7,7 @@ from cutlass import Int64, cute
 from cute_vsum.kernels import arguments, launch
 from cute_vsum.kernels.groups.scatter import launch_scatter
 from cute_vsum.kernels.groups.segments import launch_segments
-from cute_vsum.kernels.groups.short_sort import launch_short_sort
+from cute_vsum.kernels.groups.sort import launch_sort
 from cute_vsum.kernels.round_state import launch_round_state
 from cute_vsum.kernels.upload import launch_upload
 from cute_vsum.plan.spec import KernelSpec
@@ -19,7 +19,7 @@ def _target_and_source(spec: KernelSpec) -> list[Any]:
 
 
 def _sort_arguments(spec: KernelSpec) -> list[Any]:
-    return [Int64(0), cute.runtime.make_fake_stream(), *(Int64(0) for _ in range(7))]
+    return [Int64(0), cute.runtime.make_fake_stream(), *(Int64(0) for _ in range(8))]
 
 
 PROGRAMS = {
@@ -29,7 +29,9 @@ PROGRAMS = {
     "segments": (launch_segments, arguments.stand_ins),
     "repair_segments": (launch_segments, arguments.stand_ins),
     "scatter": (launch_scatter, arguments.stand_ins),
-    "short_sort": (launch_short_sort, _sort_arguments),
+    "short_sort": (launch_sort, _sort_arguments),
+    "copy_index": (launch_sort, _sort_arguments),
+    "refresh_sort": (launch_sort, _sort_arguments),
     "round_state": (launch_round_state, _target_and_source),
     "upload": (launch_upload, _target_and_source),
 }

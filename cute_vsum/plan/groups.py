@@ -20,19 +20,16 @@ BAD_OFFSETS: Final = "offsets must not fall, and must lie between 0 and the numb
 
 # A call's temporary memory stays below the larger of this and the input's size.
 LEAST_MEMORY_LIMIT: Final = 256 * MIB
-SORT_BYTES_PER_ROW: Final = 44
-SORT_BYTES_PER_GROUP: Final = 12
-MOST_SORTED_ROWS: Final = 2**31 - 1  # that torch sorts
-# With rows this long and no more groups than this, a sort always fits.
-SORTED_ROW_BYTES: Final = 128
-MOST_SORTED_GROUPS: Final = 2**22
+SORT_BYTES_PER_ROW: Final = 38  # at the peak of torch's
+SORT_BYTES_PER_GROUP: Final = 4
+MOST_SORTED: Final = 2**30  # rows or groups, which a sort counts in 32 bits
 
 LOG_WARP_THREADS: Final = 5
-SHORT_SORT_BUCKETS: Final = 512  # in one block
+SORT_BLOCK_BUCKETS: Final = 512
 
 # Measured on an NVIDIA H100 80GB HBM3, and used on every card.
 SEGMENT_THREADS = 128
-SPARSE_BLOCKS_PER_MULTIPROCESSOR = 96
+THIN_BLOCKS_PER_MULTIPROCESSOR = 96
 SCATTER_THREADS_PER_MULTIPROCESSOR = 1024
 MOST_SHORT_SORT_ROWS = 2**17
 SHORT_SORT_BLOCKS = 64  # if they have room for the buckets
@@ -100,8 +97,9 @@ class GroupPlanner:
     def scatters(self, job: GroupedSum) -> bool:
         """Choose between atomics into a table and a sort, by sizes alone: a kept sort must change no bit."""
         rows = job.rows[0]
+        node_bytes = self._input_bytes(job) // 7
         sort_bytes = SORT_BYTES_PER_ROW * rows + SORT_BYTES_PER_GROUP * job.groups
-        if rows > MOST_SORTED_ROWS or sort_bytes > self._memory_limit(job):
+        if max(rows, job.groups) > MOST_SORTED or sort_bytes + node_bytes > self._memory_limit(job):
             return True
         table_bytes = (
             8 * table.words_per_output(self._scatter_spec, rows) * job.groups * table.padded_width(job.width)
@@ -146,19 +144,21 @@ class GroupPlanner:
         repair = spec._replace(program="repair_segments")
         return [_segment_step(step, kind, self._card) for step in (spec._replace(accumulator=bounds), repair)]
 
+    def _input_bytes(self, job: GroupedSum) -> int:
+        return job.rows[0] * job.width * self._planner.spec.operand_bytes[0]
+
     def _memory_limit(self, job: GroupedSum) -> int:
-        """Leave a quarter for the nodes and for the allocator's rounding."""
-        input_bytes = job.rows[0] * job.width * self._planner.spec.operand_bytes[0]
-        return max(LEAST_MEMORY_LIMIT, input_bytes) * 3 // 4
+        """Leave room for small tensors and for the allocator's rounding."""
+        return max(LEAST_MEMORY_LIMIT, self._input_bytes(job)) * 15 // 16
 
 
 def is_short_sort(rows: int, groups: int, card: Card) -> bool:
-    return rows <= MOST_SHORT_SORT_ROWS and groups + 2 <= SHORT_SORT_BUCKETS * card.multiprocessors
+    return rows <= MOST_SHORT_SORT_ROWS and groups + 2 <= SORT_BLOCK_BUCKETS * card.multiprocessors
 
 
-def plan_short_sort(labels: str, card: Card) -> Plan:
-    spec = KernelSpec("short_sort", card.arch, labels=labels, loads=8, max_threads=1024)
-    return [Step(spec, (SHORT_SORT_BLOCKS,), 0)]
+def plan_sort(program: str, labels: str, card: Card) -> Plan:
+    spec = KernelSpec(program, card.arch, labels=labels, loads=8, max_threads=1024)
+    return [Step(spec, (SHORT_SORT_BLOCKS,), FIRST_PARTIAL_WORD if spec.is_repair else 0)]
 
 
 def node_words(plan: Plan, job: GroupedSum) -> int:
@@ -207,7 +207,7 @@ def _segment_step(spec: KernelSpec, kind: SegmentClass, card: Card) -> Step:
 
     log_tasks = max(kind.log_groups, kind.log_rows - log_leaf) + log_packets - log_lanes
     is_wide = max(log_tasks, kind.log_rows, kind.log_width) > NARROW_INDEX_BITS
-    is_sparse = log_length <= 0 and log_slots == 0  # starting a block for every few groups would be the limit
+    is_thin = log_length <= 0 and log_slots == 0  # starting a block for every few groups would be the limit
     spec = spec._replace(
         mapping="sorted" if kind.is_sorted else "segments",
         finish="alone" if log_slots == 0 else "single_pass",
@@ -219,9 +219,9 @@ def _segment_step(spec: KernelSpec, kind: SegmentClass, card: Card) -> Step:
         kept_rank=kind.kept_rank,
         summed_rank=1,
         wide=is_wide,
-        is_sparse=is_sparse,
+        is_thin=is_thin,
     )
-    most_blocks = SPARSE_BLOCKS_PER_MULTIPROCESSOR * card.multiprocessors if is_sparse else MAX_BLOCKS
+    most_blocks = THIN_BLOCKS_PER_MULTIPROCESSOR * card.multiprocessors if is_thin else MAX_BLOCKS
     if spec.is_repair:  # it seldom has work, and then its blocks must be few
         most_blocks = tuning.resident_blocks(spec, card) * card.multiprocessors
     short_rows = 2 ** (log_members + log_loads + 3)
@@ -252,4 +252,4 @@ def _min_blocks(spec: KernelSpec) -> int:
         return 10 if spec.operand_bytes[0] <= 4 and not spec.takes_turns else 6
     if spec.finish != "alone":
         return 5
-    return 8 if spec.is_sparse and not spec.is_bounds and spec.loads == 4 else 6
+    return 8 if spec.is_thin and not spec.is_bounds and spec.loads == 4 else 6

@@ -65,16 +65,16 @@ class KernelSpec(NamedTuple):
     # is none, marks the output for a "repair" program.
     fallback: str | None = None
     labels: str = "int64"  # the type of the offsets or the index
-    is_sparse: bool = False  # a sum by offsets has about as many groups as rows, or more
+    is_thin: bool = False  # a sum by offsets has about as many groups as rows, or more
 
     @property
     def is_repair(self) -> bool:
-        return self.program in ("repair", "repair_segments")
+        return self.program in ("repair", "repair_segments", "refresh_sort")
 
     @property
     def takes_turns(self) -> bool:
         """Whether a warp of a sum by offsets may have several tasks, which costs registers."""
-        return self.wide or self.is_sparse or self.is_repair
+        return self.wide or self.is_thin or self.is_repair
 
     @property
     def is_fixed_point(self) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cute_vsum.plan import dtypes
 from cute_vsum.plan.terms import Term
-from cute_vsum.runtime.options import Grouping, Options
+from cute_vsum.runtime.options import LIST_FORMS, Grouping, Options
 from cute_vsum.support.torch_private import may_be_dual, may_hold, must_hold
 
 DTYPES: Final[dict[str, torch.dtype]] = {name: getattr(torch, name) for name in dtypes.TYPES}
@@ -18,7 +18,7 @@ COMPLEX: Final = frozenset(dtype for dtype in NAMES if dtype.is_complex)
 
 
 def operand_names(options: Options, count: int = 0) -> list[str]:
-    if options.is_list:
+    if options.form in LIST_FORMS:
         return [f"tensors[{position}]" for position in range(count)]
     return ["tensor", *["weights"] * options.weighted, *["where"] * options.masked]
 
@@ -160,7 +160,7 @@ def resolve(
     options: Options, operands: Sequence[Tensor], out: Tensor | None
 ) -> tuple[Options, tuple[int, ...]]:
     """Check everything. Return the options with their defaults filled in, and the result's shape."""
-    if not options.is_list:
+    if options.form not in LIST_FORMS:
         dims, result = check_kinds(options, operands, out)
         shape = check_shapes(options, operands, out, dims)
     else:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from math import prod
 
+import torch
 from torch import Tensor
 
 from cute_vsum.plan import layout
@@ -29,6 +30,8 @@ class GroupsCall:
         recipe, by, shape = self._recipe, self.options.by, self._shape
         operands = list(map(memory.readable, operands, recipe.names))
         memory.check_storage(by.labels, by.name)
+        if by.traced_sort is not None:
+            _check_sort(by, *by.traced_sort)
         divisors = None
         if out is None:
             out = recipe.allocate(shape, layout.contiguous_strides(shape), recipe.dtype)
@@ -52,7 +55,7 @@ class GroupsCall:
         ]
 
         launcher = self._recipe.launcher_for(job.rows[0], job.width)
-        if by.size is not None and by.sorted is None and launcher.scatters(job):
+        if by.size is not None and launcher.scatters(job):
             labels = by.labels.resolve_neg()
             launcher.scatter(job, targets, sorting.described(labels))
         else:
@@ -87,6 +90,14 @@ def job_of(operands: Sequence[Tensor], out: Tensor, dim: int) -> GroupedSum:
     width = prod(axis[0] for axis in axes)
     addresses = tuple(operand.data_ptr() for operand in operands)
     return GroupedSum(rows, layout.coalesce(axes)[0] if width else [], width, out.shape[dim], addresses)
+
+
+def _check_sort(by: Grouping, order: Tensor, offsets: Tensor) -> None:
+    for tensor, dtype, count in ((order, torch.int64, len(by.labels)), (offsets, torch.int32, by.groups + 1)):
+        found = tensor is not None and (tensor.dtype, tensor.shape, tensor.device, tensor.is_contiguous())
+        if found != (dtype, (count,), by.labels.device, True):
+            raise ValueError("order and offsets must be what cute_vsum::sort_index gives for the index")
+        memory.check_storage(tensor, "the sorted index")
 
 
 def _tensors(options: Options, operands: Sequence[Tensor], out: Tensor | None) -> list[Tensor]:

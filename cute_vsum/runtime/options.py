@@ -1,5 +1,6 @@
 """What a call asks for, apart from its tensors."""
 
+from dataclasses import dataclass
 from operator import index as as_index
 from typing import Any, Final, Literal, NamedTuple, get_args
 
@@ -13,21 +14,23 @@ Strategy = Literal["auto", "single_pass", "two_pass", "atomic"]
 Transform = Literal["abs", "square"]  # the keys of `plan.terms.TRANSFORMS`, for type checkers
 PRECISIONS: Final = get_args(Precision)
 STRATEGIES: Final = get_args(Strategy)
+LIST_FORMS: Final = ("all", "each")
 MAX_KNOWN: Final = 1024
 
 
 class Sorted(NamedTuple):
-    order: torch.Tensor  # the rows, group by group
-    offsets: torch.Tensor
+    order: torch.Tensor  # int64: the rows, group by group
+    offsets: torch.Tensor  # int32
 
 
-class Grouping(NamedTuple):
-    """What a `Groups` holds."""
+@dataclass
+class Grouping:
+    """What a `Groups` holds. Torch 2.8 cannot trace the properties of a named tuple with a tensor."""
 
     labels: torch.Tensor  # offsets, or an index
     size: Any = None  # of an index: an int or a SymInt
-    kept_sorts: dict[Any, tuple[Any, Sorted]] | None = None  # `runtime.sorting` fills it
-    sorted: Sorted | None = None  # of the index as it is now, from earlier in a traced graph
+    kept_sorts: dict[Any, Any] | None = None  # from call to call; `runtime.sorting` fills it
+    traced_sort: Sorted | None = None  # from an earlier node of a graph
 
     @property
     def name(self) -> str:
@@ -63,12 +66,9 @@ class Options(NamedTuple):
         return Options(dim, keepdim, dtype, *others)  # type: ignore[arg-type]
 
     def grouped(self, by: Grouping | None) -> "Options":
+        """With no grouping, these are the options that a recipe is kept under."""
         dim, *others, _, _ = self
         return Options((0,) if dim is None else dim, *others, "groups", by)  # type: ignore[arg-type, call-arg]
-
-    @property
-    def is_list(self) -> bool:
-        return self.form in ("all", "each")
 
     @property
     def is_bare(self) -> bool:

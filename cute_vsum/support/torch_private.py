@@ -6,6 +6,7 @@ Most have public forms, which cost several times as much on a path that counts n
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from operator import attrgetter
+from operator import index as as_index
 from typing import Any
 
 import torch
@@ -126,8 +127,13 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 
 def ragged_dim(nested: Any) -> int:
-    dim: int = nested._ragged_idx
-    return dim
+    return as_index(nested._ragged_idx)  # which dynamo may have made symbolic
+
+
+def example_size(size: Any) -> int:
+    """Return a size's value in the example that is traced, or 1 if it depends on data. It adds no guard."""
+    value = size.node.hint if isinstance(size, torch.SymInt) else size
+    return 1 if value is None else int(value)
 
 
 def may_hold(condition: Any) -> bool:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from cute_vsum import jit
-from cute_vsum.plan.groups import plan_short_sort
+from cute_vsum.plan.groups import plan_sort
 from cute_vsum.plan.spec import KernelSpec
 from tests.cards import CARDS
 from tests.families import FAMILIES, GROUP_FAMILIES, LONG
@@ -78,7 +78,7 @@ def test_lists_and_states(ptx_of, arch):
         assert has_wide_loads(ptx_of(step.spec))
     for program in ("upload", "round_state"):
         assert "st.global" in ptx_of(KernelSpec(program, arch))
-    assert "match.any" in ptx_of(plan_short_sort("int32", CARDS[arch])[0].spec)
+    assert "match.any" in ptx_of(plan_sort("refresh_sort", "int32", CARDS[arch])[0].spec)
 
 
 @pytest.mark.parametrize(("precision", "addition"), [("high", "add.f64"), ("fast", "add.f32")])

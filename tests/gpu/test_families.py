@@ -70,6 +70,21 @@ def test_group_family(name, launched):
     assert launched[-1] == family.plan(card_of(0))
 
 
+def test_a_kept_sort_is_refreshed(launched):
+    x, index = torch.ones(3000, 16).cuda(), torch.zeros(3000, dtype=torch.int32).cuda()
+    by = Groups.from_index(index, 700)
+    assert reduce(x, by=by)[0, 0] == 3000
+    index.data[1000:] = 699
+    assert reduce(x, by=by)[::699, 0].tolist() == [1000, 2000]
+    assert [plan[0].spec.program for plan in launched] == [
+        "short_sort",
+        "copy_index",
+        "segments",
+        "refresh_sort",
+        "segments",
+    ]
+
+
 def test_relayed_partials(launched):
     count = 2**25 + 2**13
     assert reduce(torch.ones(count, dtype=torch.int32, device="cuda")).item() == count

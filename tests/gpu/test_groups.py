@@ -117,7 +117,7 @@ def test_a_table_that_takes_several_passes(monkeypatch):
     [
         (2**24, 1, 2**22, torch.float32),
         (2**23, 1, 2**20, torch.float64),
-        (4_400_000, 1, 2**20, torch.float64),
+        (6_300_000, 1, 2**20, torch.float64),
         (2**23, 16, 2**16, torch.float32),
         (2**21, 128, 3, torch.bfloat16),
     ],

@@ -264,6 +264,16 @@ def test_sizes_that_depend_on_data(device):
     ]
 
 
+def test_an_operand_that_broadcasts_to_rows_chosen_by_data(device):
+    x, weights = torch.ones(6, 4, device=device, requires_grad=True), torch.arange(4.0, device=device)
+    chosen = torch.compile(
+        lambda x, rows: reduce(x[rows], weights=weights), backend="aot_eager", fullgraph=True
+    )
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        chosen(x, torch.arange(6, device=device) < 2).backward()
+    assert x.grad.sum(0).tolist() == [0, 2, 4, 6]
+
+
 def test_a_symbolic_size_as_the_mean_of_nothing(device):
     class Mean(torch.nn.Module):
         def forward(self, x):

@@ -135,6 +135,15 @@ def test_changes_in_place_are_followed(device, mode, width):
             assert torch.equal(reduce(x, by=offsets)[0], x[labels[0]])
 
 
+@pytest.mark.parametrize("size", [5, 70_000])  # our sort, and torch's
+def test_writes_that_torch_does_not_count_are_followed(device, size):
+    x, index = small_integers(1500, 12).to(device), torch.randint(size, (1500,), device=device)
+    by = Groups.from_index(index, size)
+    for changed in (slice(0), slice(-1, None), slice(0), slice(None)):
+        index.data[changed] = (index[changed] + 2) % size - 1
+        assert torch.equal(reduce(x, by=by).cpu(), added(x, index, size).float())
+
+
 def test_copies_leave_the_sort_behind(device):
     x, by = torch.ones(3, 16, device=device), by_index([1, 1, 0], 2, device)
     expected = reduce(x, by=by)

@@ -47,8 +47,8 @@ def test_double_backward_is_our_sum(device):
     x = torch.ones(3, device=device, requires_grad=True)
     upstream = torch.ones(1, device=device, requires_grad=True)
     by = Groups.from_offsets(torch.tensor([0, 3], device=device))
-    (gradient,) = torch.autograd.grad(reduce(x, by=by), x, upstream, create_graph=True)
-    assert torch.autograd.grad(gradient, upstream, x.new_tensor([2.0**30, 1, -(2.0**30)]))[0].item() == 1
+    (gradient,) = torch.autograd.grad(reduce(x, by=by, precision="exact"), x, upstream, create_graph=True)
+    assert torch.autograd.grad(gradient, upstream, x.new_tensor([2.0**100, 1, -(2.0**100)]))[0].item() == 1
 
 
 def test_backward_refuses_an_index_that_has_changed(device):
@@ -133,14 +133,16 @@ def test_a_training_graph_sorts_once(device):
 @pytest.mark.parametrize("strict", [False, True])
 def test_export(device, strict):
     class Pool(torch.nn.Module):
-        def forward(self, x, index):
-            return reduce(x, by=Groups.from_index(index, 3))
+        def forward(self, x, index, nodes):
+            return reduce(x, by=Groups.from_index(index, nodes.shape[0]))
 
-    rows = {0: torch.export.Dim("rows")}
-    example = torch.ones(6, 64, device=device), torch.tensor(INDEX, device=device)
-    program = torch.export.export(Pool(), example, dynamic_shapes=(rows, rows), strict=strict)
-    x, index = small_integers(20, 64).to(device), torch.randint(-1, 3, (20,), device=device)
-    assert torch.equal(program.module()(x, index), plain(x, index, 3))
+    rows, width, size = map(torch.export.Dim, ("rows", "width", "size"))
+    example = torch.ones(6, 64, device=device), torch.tensor(INDEX, device=device), torch.empty(5)
+    program = torch.export.export(
+        Pool(), example, dynamic_shapes=({0: rows, 1: width}, {0: rows}, {0: size}), strict=strict
+    )
+    x, index = small_integers(20, 2).to(device), torch.randint(-1, 3, (20,), device=device)
+    assert torch.equal(program.module()(x, index, torch.empty(3)), plain(x, index, 3))
 
 
 def test_jagged_tensors(device):
@@ -149,7 +151,7 @@ def test_jagged_tensors(device):
     expected = torch.stack([piece.sum(0) for piece in values.detach().split([2, 0, 5])])
     assert torch.equal(reduce(nested, dim=1), expected)
     assert torch.equal(reduce(nested.transpose(1, 2), dim=-2, keepdim=True), expected[:, :, None])
-    assert torch.equal(reduce(nested, dim=1, weights=values.new_full((3,), 2.0)), 2 * expected)
+    assert torch.equal(reduce(nested, dim=1, weights=values.new_full((1, 1, 2, 1), 2.0)), 2 * expected)
     assert norm(nested, dim=1, ord=1)[2, 0, 0] == values[2:, 0, 0].abs().sum()
     (gradient,) = torch.autograd.grad(mean(nested, dim=1, empty=0).sum(), values)
     assert gradient[:, 0, 0].tolist() == pytest.approx([1 / 2] * 2 + [1 / 5] * 5)
@@ -158,7 +160,9 @@ def test_jagged_tensors(device):
         assert reduce(nested.transpose(1, 2), out, dim=2, keepdim=True) is out
         assert torch.equal(out[:, :, 0], expected)
         assert torch.equal(reduce(nested, dim=1, where=nested > 0)[0], values[:2].relu().sum(0))
-        compiled = torch.compile(lambda nested: reduce(nested, dim=1), backend="aot_eager", fullgraph=True)
+        compiled = torch.compile(
+            lambda nested: reduce(nested, dim=1), backend="aot_eager", fullgraph=True, dynamic=True
+        )
         assert torch.equal(compiled(nested_tensor_from_jagged(values.detach(), offsets)), expected)
 
 
@@ -171,5 +175,14 @@ def test_jagged_refusals(device):
         reduce(nested_tensor_from_jagged(values, offsets, offsets.new_ones(2)), dim=1)
     with pytest.raises(ValueError, match="the input's offsets tensor"):
         reduce(nested, dim=1, weights=nested_tensor_from_jagged(values, offsets.new_tensor([0, 3, 7])))
-    with pytest.raises(ValueError, match="weights reaches the input's ragged dimension"):
+    with pytest.raises(ValueError, match="differs along the input's batch or ragged"):
         reduce(nested, dim=1, weights=values)
+
+
+def test_the_operator_refuses_a_sort_of_another_kind(device):
+    x, index = torch.ones(6, 64, device=device), torch.tensor(INDEX, device=device)
+    order, offsets = torch.ops.cute_vsum.sort_index(index, 3)
+    options = 0, torch.float32, "high", None, False, "total", None
+    for given in ((order.int(), offsets), (order[:5], offsets), (order, None)):
+        with pytest.raises(ValueError, match="sort_index gives"):
+            torch.ops.cute_vsum.reduce_groups(x, None, None, index, 3, *given, *options)

@@ -1,6 +1,7 @@
 """The sum, mean or norm of one DTensor."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -34,7 +35,7 @@ def run(options: Options, operands: Sequence[Tensor], out: Tensor | None) -> Ten
         target = shards.target_of(out, mesh, result_placements)
 
     if options.by:
-        options = options.grouped(options.by._replace(labels=shards.local_of(options.by.labels)))
+        options = options.grouped(replace(options.by, labels=shards.local_of(options.by.labels)))
     own = [shards.beside(operand, mesh, placements, tensor.shape) for operand in operands]
     if not shards.is_member(mesh):  # such a rank holds an empty tensor of every DTensor
         result = own[0].to(options.dtype)

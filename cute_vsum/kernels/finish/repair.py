@@ -1,4 +1,4 @@
-"""The flag by which a sum by bounds asks the launch after it for a repair."""
+"""The flag by which a launch asks a later one to repair what it found wanting."""
 
 from cutlass import Boolean, Int64, cute
 

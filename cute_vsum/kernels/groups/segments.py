@@ -45,7 +45,7 @@ class Level(NamedTuple):
 def launch_segments(spec: Constexpr[KernelSpec], *values: Any) -> None:
     given = arguments.read(spec, values)
     tree, deal = _describe(spec, given)
-    tile, scratch, for_nodes = given.tile, given.target.scratch, spec._replace(is_sparse=False)
+    tile, scratch, for_nodes = given.tile, given.target.scratch, spec._replace(is_thin=False)
     levels, first_node, log_span = Int32(0), Int64(0), tile.log_leaf
     while Int64(tree.rows) >> log_span > 1:
         count = Int64(tree.rows) >> log_span
@@ -224,7 +224,7 @@ def _sum_group(
     )
     is_wanted &= cutlass.not_(is_long)
     target = target._replace(count=Float64(end - begin))
-    if cutlass.const_expr(spec.is_sparse and not (spec.is_fixed_point or spec.problem.sums_divisor)):
+    if cutlass.const_expr(spec.is_thin and not (spec.is_fixed_point or spec.problem.sums_divisor)):
         if (
             is_wanted & (begin == end) & (team.member == 0)
         ):  # where most groups are empty, this is most of the work

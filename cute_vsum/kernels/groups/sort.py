@@ -1,7 +1,10 @@
-"""A stable counting sort of a short index, in one launch where a radix sort takes ten.
+"""A stable counting sort of an index, in one launch where a radix sort takes ten.
 
 Each block owns a range of *buckets* and reads the whole index twice, so no block needs another. Bucket 0
 is the rows of no group, bucket g + 1 is group g, and the last takes every index that is too large.
+
+That is quick only for a short index. But it can be left to the GPU to decide whether to run it, so it also
+mends the kept sort of any index that no longer matches a copy of its buckets.
 """
 
 from typing import Any, NamedTuple
@@ -11,12 +14,15 @@ import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, Uint32, cute
 
 from cute_vsum.kernels import launch
+from cute_vsum.kernels.finish import repair
 from cute_vsum.kernels.groups import operands
 from cute_vsum.kernels.primitives import control, memory
 from cute_vsum.plan.dtypes import TYPES
 from cute_vsum.plan.grids import ceil_div
-from cute_vsum.plan.groups import SHORT_SORT_BUCKETS
+from cute_vsum.plan.groups import SORT_BLOCK_BUCKETS
 from cute_vsum.plan.spec import WARP_THREADS, KernelSpec
+
+COPY_THREADS, COPY_LOADS = 256, 4
 
 
 class Sort(NamedTuple):
@@ -39,30 +45,63 @@ class Tally(NamedTuple):
 
 
 @cute.jit
-def launch_short_sort(
+def launch_sort(
     spec: Constexpr[KernelSpec],
     blocks: Int64,
     stream: cuda.CUstream,
     scratch: Int64,
     order: Int64,
     offsets: Int64,
+    copy: Int64,
     index: Int64,
     stride: Int64,
     rows: Int64,
     groups: Int64,
 ) -> None:
-    buckets = cutlass.min(ceil_div(groups + 2, blocks), SHORT_SORT_BUCKETS)
+    buckets = cutlass.min(ceil_div(groups + 2, blocks), SORT_BLOCK_BUCKETS)
     share = ceil_div(rows, spec.max_threads) * WARP_THREADS
-    job = Sort(
-        index, stride * TYPES[spec.labels].size, order, offsets, *map(Int32, (rows, groups, buckets, share))
-    )
-    launch.start(spec, short_sort_kernel(spec, job), ceil_div(groups + 2, buckets), spec.max_threads, stream)
+    sizes = map(Int32, (rows, groups, buckets, share))
+    job = Sort(index, stride * TYPES[spec.labels].size, order, offsets, *sizes)
+    if cutlass.const_expr(spec.program != "short_sort"):
+        copiers = cutlass.max(ceil_div(rows, COPY_THREADS * COPY_LOADS), 1)
+        launch.start(spec, copy_kernel(spec, job, copy, scratch), copiers, COPY_THREADS, stream)
+    if cutlass.const_expr(spec.program != "copy_index"):
+        kernel = sort_kernel(spec, job, scratch)
+        launch.start(spec, kernel, ceil_div(groups + 2, buckets), spec.max_threads, stream, spec.is_repair)
 
 
 @cute.kernel
-def short_sort_kernel(spec: Constexpr[KernelSpec], job: Sort) -> None:
+def copy_kernel(spec: Constexpr[KernelSpec], job: Sort, copy: Int64, scratch: Int64) -> None:
+    if cutlass.const_expr(spec.is_repair):
+        control.let_next_launch_start(spec.arch)
+    first = cute.arch.block_idx()[0] * (COPY_THREADS * COPY_LOADS) + cute.arch.thread_idx()[0]
+    rows = [first + load * COPY_THREADS for load in range(COPY_LOADS)]
+    before = [
+        memory.load_words(copy + 4 * Int64(row), 4, Boolean(spec.is_repair) & (row < job.rows), False)[0]
+        for row in rows
+    ]
+    buckets = _buckets_of(spec, job, rows, job.rows)
+    for load in cutlass.range_constexpr(COPY_LOADS):
+        if (rows[load] < job.rows) & (Boolean(not spec.is_repair) | (buckets[load] != Int32(before[load]))):
+            memory.pointer(Int32, copy)[rows[load]] = buckets[load]
+            repair.ask(scratch, Boolean(spec.is_repair))
+
+
+@cute.kernel
+def sort_kernel(spec: Constexpr[KernelSpec], job: Sort, scratch: Int64) -> None:
+    if cutlass.const_expr(spec.is_repair):
+        control.wait_for_earlier_launch(spec.arch)
+        if repair.is_asked(scratch):
+            _sort(spec, job)
+            repair.close(scratch, Boolean(True))
+    else:
+        _sort(spec, job)
+
+
+@cute.jit
+def _sort(spec: Constexpr[KernelSpec], job: Sort) -> None:
     thread, warps = cute.arch.thread_idx()[0], spec.max_threads // WARP_THREADS
-    sizes = warps * SHORT_SORT_BUCKETS, SHORT_SORT_BUCKETS, 1 + SHORT_SORT_BUCKETS // WARP_THREADS
+    sizes = warps * SORT_BLOCK_BUCKETS, SORT_BLOCK_BUCKETS, 1 + SORT_BLOCK_BUCKETS // WARP_THREADS
     tally = Tally(*[memory.shared_array(Int32, size) for size in sizes])
     for cell in cutlass.range(thread, warps * job.buckets, spec.max_threads):
         tally.counts[cell] = Int32(0)
@@ -90,14 +129,18 @@ def _for_own_rows(spec: Constexpr[KernelSpec], visit: Constexpr[Any], job: Sort,
 
 def _visit_batch(spec: KernelSpec, visit: Any, job: Sort, tally: Tally, first: Int32, end: Int32) -> Int32:
     rows = [first + load * WARP_THREADS for load in range(spec.loads)]
-    labels = [operands.load_label(spec, job.index, job.stride, row, row < end) for row in rows]
-    cute.arch.sync_warp()
     earlier = Int32(0)
-    for row, label in zip(rows, labels, strict=True):
-        bucket = Int32(cutlass.min(cutlass.max(label, -1), label.dtype(job.groups))) + 1 - _first_bucket(job)
+    for row, any_bucket in zip(rows, _buckets_of(spec, job, rows, end), strict=True):
+        bucket = any_bucket - _first_bucket(job)
         visit(job, tally, row, bucket, (row < end) & (Uint32(bucket) < Uint32(job.buckets)))
         earlier += Int32((row < end) & (bucket < 0))
     return earlier
+
+
+def _buckets_of(spec: KernelSpec, job: Sort, rows: list[Int32], end: Int32) -> list[Int32]:
+    labels = [operands.load_label(spec, job.index, job.stride, row, row < end) for row in rows]
+    cute.arch.sync_warp()  # as in `packets.add_batch`
+    return [Int32(cutlass.min(cutlass.max(label, -1), label.dtype(job.groups))) + 1 for label in labels]
 
 
 def _first_bucket(job: Sort) -> Int32:
@@ -144,7 +187,7 @@ def _find_starts(spec: Constexpr[KernelSpec], job: Sort, tally: Tally) -> None:
             end += tally.subtotals[other]
         tally.starts[bucket] = end - rows
         if _first_bucket(job) + bucket <= job.groups:
-            memory.pointer(Int64, job.offsets)[_first_bucket(job) + bucket] = Int64(end)
+            memory.pointer(Int32, job.offsets)[_first_bucket(job) + bucket] = end
     cute.arch.sync_threads()
 
 
