@@ -2,6 +2,7 @@
 
 from cute_vsum.api import Groups, mean, norm, reduce, reduce_all
 from cute_vsum.exact_sum import ExactSum
+from cute_vsum.overriding import override
 
-__all__ = ["ExactSum", "Groups", "mean", "norm", "reduce", "reduce_all"]
+__all__ = ["ExactSum", "Groups", "mean", "norm", "override", "reduce", "reduce_all"]
 __version__ = "0.1.0"

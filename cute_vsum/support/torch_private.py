@@ -6,7 +6,7 @@ Most have public forms, which cost several times as much on a path that counts n
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,6 +22,8 @@ from torch.compiler import is_dynamo_compiling
 
 _guards: Any = torch._C._dynamo.guards
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 _HIDDEN_KEYS = (torch.DispatchKey.Negative, torch.DispatchKey.Conjugate, torch.DispatchKey.ZeroTensor)
 
@@ -36,6 +38,11 @@ without_transforms = torch._C._DisableFuncTorch
 below_autograd = torch._C._AutoDispatchBelowAutograd
 forward_mode = forward_ad._set_fwd_grad_enabled
 is_forward_mode_enabled: Callable[[], bool] = torch._C._is_fwd_grad_enabled
+
+# For the override. Every form of `index_put`, and the backward of indexing, ends in the second operator.
+FOREACH_NORM = "_foreach_norm.Scalar"
+INDEX_PUT = "_index_put_impl_"
+unregister: Callable[[torch.library.Library], None] = torch.library.Library._destroy
 
 # For the benchmark.
 foreach_norm = torch._foreach_norm
@@ -118,6 +125,14 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """Return `function.apply` without the Python that readies it for torch.func."""
     apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
     return apply
+
+
+def hidden_from_dynamo(function: Function) -> Function:
+    """Keep torch.compile out of a function and all that it calls, with no wrapper and no slow import."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def ragged_dim(nested: Any) -> int:

@@ -35,7 +35,8 @@ def test_the_ranks_example_under_torchrun(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     launcher = f"-m torch.distributed.run --nproc-per-node=2 --master-addr=127.0.0.1 --master-port={port}"
+    (example,) = ROOT.glob("examples/*_ranks.py")
     output = run_python(
-        *launcher.split(), EXAMPLES[-1], cwd=tmp_path, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo"
+        *launcher.split(), example, cwd=tmp_path, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo"
     )
     assert "2 ranks agree with math.fsum" in output

@@ -15,8 +15,8 @@ from cute_vsum.jit import toolchain
 from tests.processes import ROOT, run_python
 
 LAYERS = [
-    "__main__", "bench", "leaderboard", "api", "exact_sum", "interop", "runtime", "cpu", "launcher", "device",
-    "jit", "kernels", "plan", "support",
+    "__main__", "bench", "leaderboard", "overriding", "api", "exact_sum", "interop", "runtime", "cpu",
+    "launcher", "device", "jit", "kernels", "plan", "support",
 ]  # fmt: skip
 
 
@@ -35,7 +35,7 @@ def imports():
 
 
 def test_public_names():
-    assert cute_vsum.__all__ == ["ExactSum", "Groups", "mean", "norm", "reduce", "reduce_all"]
+    assert cute_vsum.__all__ == ["ExactSum", "Groups", "mean", "norm", "override", "reduce", "reduce_all"]
 
 
 def test_layers():

@@ -1,0 +1,65 @@
+"""Combines rows into a tensor by index, in place. An index out of range fails, even a negative one."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cute_vsum.overriding.by_index import sum_by_index
+from cute_vsum.plan.tuning import MIB
+
+# A pass over all of a target costs more than picking out the rows that change, once it has this many bytes
+# and this many rows for each row of the source.
+SPARSE_TARGET_BYTES = 64 * MIB
+SPARSE_TARGET_RATIO = 8
+
+
+class Combination(NamedTuple):
+    precision: str
+    sink: str = "total"  # or "mean"
+    includes_target: bool = True  # otherwise a row that the index names is replaced
+
+
+def update_rows(target: Tensor, dim: int, index: Tensor, source: Tensor, how: Combination) -> None:
+    """Combine `source`'s row i along `dim` into `target`'s row `index[i]`."""
+    if target.nbytes < SPARSE_TARGET_BYTES or target.shape[dim] < SPARSE_TARGET_RATIO * index.shape[0]:
+        return _update_all(target, dim, index, source, how)
+    # Counting the distinct rows would wait for the GPU. So a row that is named twice is picked twice, its
+    # first copy is updated, and that one is written back twice.
+    named = index.sort().values
+    firsts = torch.searchsorted(named, index.contiguous())
+    picked = target.index_select(dim, named)
+    _update_all(picked, dim, firsts, source, how)
+    target.index_copy_(dim, index.long(), picked.index_select(dim, firsts))
+
+
+def update_at(
+    target: Tensor, dims: Sequence[int], positions: Sequence[Tensor], source: Tensor, how: Combination
+) -> None:
+    """As `update_rows`, with a position along each of `dims`. Their one shape leads `source`'s."""
+    target = target.movedim(tuple(dims), tuple(range(len(dims))))
+    index = positions[0]
+    if len(dims) > 1:
+        index = index.long().clamp(-1, target.shape[0])  # so that no product wraps into range
+        for position, extent in zip(positions[1:], target.shape[1:], strict=False):
+            is_outside = (position < 0) | (position >= extent)
+            index = position.long().add(index, alpha=extent).masked_fill_(is_outside, -1)
+    rows = target.flatten(0, len(dims) - 1)
+    update_rows(rows, 0, index.reshape(-1), source.reshape(index.numel(), *rows.shape[1:]), how)
+    if rows.data_ptr() != target.data_ptr():  # no view could join the dimensions
+        target.copy_(rows.view(target.shape))
+
+
+def _update_all(target: Tensor, dim: int, index: Tensor, source: Tensor, how: Combination) -> None:
+    size, (precision, sink, includes_target) = target.shape[dim], how
+    if not includes_target:
+        results = sum_by_index(source, dim, index, size, precision, sink)
+        is_named = index.new_zeros(size, dtype=torch.bool).index_fill_(0, index.long(), True)
+        torch.where(is_named.view(-1, *[1] * (target.dim() - dim - 1)), results, target, out=target)
+    elif precision == "exact" or sink == "mean":
+        # To be rounded once, the target's own rows must be among the terms.
+        index = torch.cat([torch.arange(size, device=index.device), index])
+        target.copy_(sum_by_index(torch.cat([target, source], dim), dim, index, size, precision, sink))
+    else:
+        target.add_(sum_by_index(source, dim, index, size, precision, sink))

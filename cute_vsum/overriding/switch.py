@@ -1,0 +1,95 @@
+"""Turns the override on and off."""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec, Self, TypeVar
+
+import torch
+
+from cute_vsum.overriding.registration import Registration, Scope
+from cute_vsum.runtime.options import Options, Precision, check_flag, options_of
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_cuda = Registration("CUDA")
+
+
+class Override:
+    """A context manager, a decorator and a switch. Printing it gives its counts as a table.
+
+    Attributes:
+        taken: The number of calls that our kernels served, by operator.
+        handed_back: The number of calls that went to torch's kernels, by operator and then by reason.
+    """
+
+    def __init__(self, registration: Registration | None, precision: str, strict: bool) -> None:
+        self._registration, self._scope = registration, Scope(precision, strict)
+        self.taken, self.handed_back = self._scope.taken, self._scope.handed_back
+
+    def enable(self) -> Self:
+        """Switch it on until `disable`, or until the program ends."""
+        if self._registration is not None:
+            self._registration.open(self._scope)
+        return self
+
+    def disable(self) -> None:
+        """Undo one `enable`, if there is one to undo."""
+        if self._registration is not None:
+            self._registration.close(self._scope)
+
+    def __enter__(self) -> Self:
+        return self.enable()
+
+    def __exit__(self, *exception: object) -> None:
+        self.disable()
+
+    def __call__(self, function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        runs_later = inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction
+        if inspect.isclass(function) or any(test(function) for test in runs_later):
+            raise TypeError(
+                f"{function!r} does its work after the call has returned, so override() cannot decorate it; "
+                "use a with statement"
+            )
+
+        @wraps(function, updated=())  # a module's attributes are not to be copied
+        def overridden(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+            with self:
+                return function(*args, **kwargs)
+
+        return overridden
+
+    def __repr__(self) -> str:
+        title = f"cute_vsum.override(precision={self._scope.precision!r}, strict={self._scope.strict})"
+        if self._registration is None:
+            return f"{title}: no CUDA device, so nothing was replaced"
+        taken, handed_back = dict(self.taken), dict(self.handed_back)  # other threads may be counting
+        rows = [("operator", "taken", "handed back", "why")]
+        for name in sorted({*taken, *handed_back}):
+            reasons = dict(handed_back.get(name, {}))
+            why = "; ".join(f"{reason} ({count})" for reason, count in reasons.items())
+            rows.append((name, str(taken.get(name, 0)), str(sum(reasons.values())), why))
+        width = max(len(row[0]) for row in rows)
+        lines = (f"{name:<{width}}  {ours:>8}  {torchs:>11}  {why}" for name, ours, torchs, why in rows)
+        return "\n".join([title, *map(str.rstrip, lines)])
+
+
+def override(*, precision: Precision = "high", strict: bool = False) -> Override:
+    """Serve torch's own sums of CUDA tensors with our kernels, in every thread and in backward passes.
+
+    Result types, shapes, strides and errors stay torch's. CPU tensors and the kernels that Inductor
+    generates are not reached. Without a GPU it does nothing.
+
+    Args:
+        precision: As in `reduce`.
+        strict: Raise a RuntimeError for a sum that would be handed back to torch's kernel.
+    """
+    options_of(Options(precision=precision))
+    check_flag("strict", strict)
+    if not hasattr(torch.library, "get_kernel"):
+        raise RuntimeError(
+            f"override needs torch.library.get_kernel, which came with torch 2.9, and this is torch "
+            f"{torch.__version__}; upgrade it, or call reduce, mean and norm directly"
+        )
+    return Override(_cuda if torch.cuda.is_available() else None, precision, strict)
