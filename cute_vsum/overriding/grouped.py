@@ -7,8 +7,7 @@ from cute_vsum.overriding import rules
 from cute_vsum.overriding.by_index import sum_groups, without_negatives
 from cute_vsum.overriding.rows import Combination, update_rows
 from cute_vsum.overriding.rules import FLOATS, INDEX_TYPES, INTEGERS, require, require_type
-from cute_vsum.runtime import groups
-from cute_vsum.runtime.options import Grouping, Options
+from cute_vsum.runtime.options import Grouping
 
 
 def embedding_backward(
@@ -21,9 +20,8 @@ def embedding_backward(
     require(size > 0, "the embedding has no rows")
     tokens = tokens.reshape(-1)
     by = Grouping(without_negatives(tokens).masked_fill_(tokens == padding, -1), size)
-    sink, empty = ("mean", 0.0) if scale_by_frequency else ("total", None)
-    options = Options(dtype=gradient.dtype, precision=precision, sink=sink, empty=empty).grouped(by)
-    return groups.run(options, (gradient.reshape(tokens.shape[0], gradient.shape[-1]),))[0]
+    rows = gradient.reshape(tokens.shape[0], gradient.shape[-1])
+    return sum_groups(rows, 0, by, precision, "mean" if scale_by_frequency else "total", empty=0.0)
 
 
 def bincount(precision: str, bins: Tensor, weights: Tensor | None = None, least: int = 0) -> Tensor | None:
@@ -70,7 +68,7 @@ def segment_reduce(
     starts = torch.arange(0, rows.shape[0], data.shape[dim], device=data.device)
     joined = (offsets + starts.view(*batch, 1)).flatten()
     results = _sum_segments(rows, torch.cat([joined, joined[-1:]]), precision, reduce, initial)
-    kept = results.unflatten(0, offsets.shape).narrow(dim, 0, offsets.shape[dim] - 1)
+    kept = torch.unflatten(results, 0, offsets.shape).narrow(dim, 0, offsets.shape[dim] - 1)
     return kept.clone(memory_format=torch.contiguous_format)
 
 

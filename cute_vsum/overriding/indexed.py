@@ -83,7 +83,8 @@ def index_put(
 
 def _positions_by_dim(tensor: Tensor, indices: list[Tensor | None]) -> dict[int, Tensor]:
     """Turn masks into positions, and count negative positions from the end."""
-    by_dim, dim = {}, 0
+    by_dim: dict[int, Tensor] = {}
+    dim = 0
     for index in indices:
         if index is None:
             dim += 1

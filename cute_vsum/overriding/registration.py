@@ -67,9 +67,10 @@ class Registration:
 
     def _new_library(self) -> torch.library.Library:
         library = torch.library.Library("aten", "IMPL")
+        key = getattr(torch.DispatchKey, self._key)  # by name, `get_kernel` takes five times as long
         try:
             for overload, operator in OPERATORS.items():
-                original = torch.library.get_kernel(f"aten::{overload}", self._key)
+                original = torch.library.get_kernel(f"aten::{overload}", key)
                 kernel = partial(self._serve, operator, original.call_boxed)
                 library.impl(overload, kernel, self._key, with_keyset=True, allow_override=True)
         except BaseException:

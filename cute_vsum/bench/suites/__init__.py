@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator
 
 from cute_vsum.bench.race import Race
 from cute_vsum.bench.setting import Setting
-from cute_vsum.bench.suites import dimensions, groups, host, terms, totals
+from cute_vsum.bench.suites import dimensions, groups, host, models, terms, totals
 
 SUITES: dict[str, Callable[[Setting], Iterator[Race]]] = {
     suite.__name__: suite
     for suite in (
         totals.main, host.host, totals.strategies, totals.dtypes, totals.views, totals.exact, dimensions.dims,
         dimensions.shapes, dimensions.hostile, dimensions.cpu, terms.terms, terms.norms, groups.index,
-        groups.offsets, totals.sweep,
+        groups.offsets, models.models, totals.sweep,
     )
 }  # fmt: skip

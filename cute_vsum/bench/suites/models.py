@@ -1,0 +1,122 @@
+"""Whole training steps of unedited models, with the override and without."""
+
+import statistics
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from importlib import util
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cute_vsum.bench import networks, timing
+from cute_vsum.bench.networks import Network
+from cute_vsum.bench.race import OURS, Expected, Race
+from cute_vsum.bench.setting import Setting
+from cute_vsum.overriding import override
+
+MOST_REPEATS = 11
+REPEATED_RUNS = 3
+TOLERANCE = 0.02  # of the loss and the gradient's norm, which pass through TF32 or bfloat16
+
+
+class Model(NamedTuple):
+    package: str
+    build: Callable[[torch.device], Network]
+    is_repeatable: bool  # attention's backward has atomics of its own
+
+
+MODELS = {
+    "GraphSAGE": Model("torch_geometric", networks.graph_sage, True),
+    "GraphSAGE with hubs": Model("torch_geometric", partial(networks.graph_sage, has_hubs=True), True),
+    "GraphSAGE, new edges": Model("torch_geometric", partial(networks.graph_sage, is_redrawn=True), True),
+    "message passing": Model("torch", networks.message_passing, True),
+    "GPT-2 small": Model("transformers", networks.gpt2, False),
+    "mixture of experts": Model("transformers", networks.mixture_of_experts, False),
+}
+
+
+@dataclass
+class StepRace(Race):
+    """Each contender has a context, which is entered before its clock starts."""
+
+    contexts: dict[str, AbstractContextManager[Any]] = field(default_factory=dict)
+
+    def run(self, repeats: int) -> Iterator[dict[str, Any]]:
+        (protocol,) = self.protocols
+        samples: dict[str, list[float]] = {name: [] for name in self.calls}
+        for _ in range(min(repeats, MOST_REPEATS)):
+            for name, call in self.calls.items():
+                with self.contexts[name]:
+                    samples[name].append(timing.measure({name: call}, protocol, self.tensor, 1)[name])
+        times = {name: statistics.median(values) for name, values in samples.items()}
+        yield {"case": self.name, "bytes": self.size, "protocol": protocol, "microseconds": times}
+
+
+def models(setting: Setting) -> Iterator[Race]:
+    """A step is forward, backward, clipping and AdamW. The bytes are those of the parameters."""
+    for name, model in MODELS.items():
+        if util.find_spec(model.package) is None:
+            print(f"skipped {name}: {model.package} is not installed")
+            continue
+        with _tf32():
+            network = model.build(setting.device)
+            race = _race(name, network, with_exact=model.is_repeatable)
+            if model.is_repeatable and setting.device.type == "cuda":
+                _check_same_bits(name, network)
+            yield race
+
+
+def _race(name: str, network: Network, with_exact: bool) -> Race:
+    parameters = list(network.module.parameters())
+    optimizer = torch.optim.AdamW(parameters, lr=0, fused=True)  # so that every step is the same work
+
+    def step() -> Tensor:
+        optimizer.zero_grad()
+        (loss := network.loss()).backward()
+        norm = torch.nn.utils.clip_grad_norm_(parameters, 1)
+        optimizer.step()
+        return torch.stack([loss.detach(), norm])
+
+    contenders: dict[str, tuple[AbstractContextManager[Any], Callable[[], Tensor]]] = {
+        OURS: (default := override(), step),
+        "torch": (nullcontext(), step),
+        "entered in each step": (nullcontext(), override()(step)),
+    }
+    if with_exact:
+        contenders["exact"] = override(precision="exact"), step
+    race = StepRace(name, parameters[0], sum(parameter.nbytes for parameter in parameters), ("wall",))
+    torch.manual_seed(0)  # for dropout
+    plain = step().double()
+    for contender, (context, call) in contenders.items():
+        race.contexts[contender] = context
+        torch.manual_seed(0)
+        with context:
+            race.enter(contender, call, Expected(plain, TOLERANCE * plain))
+    if default.handed_back:
+        print(f"{name} has sums that were handed back:\n{default}")
+    return race
+
+
+def _check_same_bits(name: str, network: Network) -> None:
+    def run() -> Tensor:
+        with override():
+            loss = network.loss()
+            gradients = torch.autograd.grad(loss, list(network.module.parameters()))
+        return torch.cat([part.detach().flatten() for part in (loss, *gradients)]).view(torch.int32)
+
+    first, *others = (run() for _ in range(REPEATED_RUNS))
+    if not all(map(first.equal, others)):
+        raise SystemExit(f"{name} does not give the same bits on every run")
+
+
+@contextmanager
+def _tf32() -> Iterator[None]:
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)

@@ -1,0 +1,162 @@
+"""PyTorch's own samples and bad inputs for each operator, in every form, against torch's kernels."""
+
+import warnings
+from functools import cache
+from typing import NamedTuple
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+
+class Subject(NamedTuple):
+    counted_as: str
+    parts: int = 1  # on the GPU its samples compile many kernels, so several tests share them
+    refusals: tuple[str, ...] = ()
+
+
+OTHER_ORDER = "the order is neither 1 nor 2"
+SUBJECTS = {
+    "sum": Subject("sum", 3),
+    "mean": Subject("mean", 3),
+    "nansum": Subject("nansum", 3),
+    "dot": Subject("dot"),
+    "linalg.vector_norm": Subject("norm", 2, (OTHER_ORDER,)),
+    "norm": Subject("norm", 2, (OTHER_ORDER,)),
+    "_foreach_norm": Subject("foreach_norm", 1, (OTHER_ORDER,)),
+    "index_add": Subject("index_add"),
+    "scatter_add": Subject("scatter_add"),
+    "scatter_reduce/sum": Subject("scatter_reduce"),
+    "scatter_reduce/mean": Subject("scatter_reduce"),
+    "index_put": Subject("index_put"),
+    "__getitem__": Subject("index_put"),
+    "nn.functional.embedding": Subject("embedding_backward"),
+    "bincount": Subject("bincount"),
+    "_segment_reduce/lengths": Subject("segment_reduce", 1, ("a mean has an initial value",)),
+    "_segment_reduce/offsets": Subject("segment_reduce", 1, ("a mean has an initial value",)),
+}
+ON_GPU = [torch.float32]
+ON_CPU = [torch.float32, torch.float64, torch.bfloat16, torch.complex64, torch.int32, torch.bool]
+TOLERANCES = {torch.bfloat16: 2**-5, torch.float32: 2e-6, torch.float64: 1e-14, torch.complex64: 2e-6}
+
+
+@cache
+def opinfo(name):
+    pytest.importorskip("expecttest")
+    with torch.backends.__allow_nonbracketed_mutation():  # importing them freezes torch's flags
+        from torch.testing._internal.common_methods_invocations import foreach_reduce_op_db, op_db
+
+    wanted = name.partition("/")[::2]
+    return next(op for op in (*op_db, *foreach_reduce_op_db) if (op.name, op.variant_test_name) == wanted)
+
+
+def cases():
+    for name, subject in SUBJECTS.items():
+        for dtype in [torch.int64] if name == "bincount" else ON_CPU:
+            yield pytest.param("cpu", name, dtype, 0, 1, id=f"cpu-{name}-{dtype}")
+        for dtype in [torch.int64] if name == "bincount" else ON_GPU:
+            for part in range(subject.parts):
+                values = "cuda", name, dtype, part, subject.parts
+                yield pytest.param(*values, id=f"cuda-{name}-{dtype}-{part}", marks=pytest.mark.gpu)
+
+
+@pytest.fixture
+def device(request):
+    return torch.device(request.param)
+
+
+def copied(tree):
+    return tree_map_only(torch.Tensor, lambda t: t.detach().clone().requires_grad_(t.requires_grad), tree)
+
+
+def outcome(run):
+    """Return a call's tensors, or its error's type; and its warnings."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            result = tree_leaves(run())
+        except (RuntimeError, TypeError, ValueError, IndexError) as error:
+            result = type(error), str(error).partition("\n")[0]
+    return result, any("resized" in str(warning.message) for warning in caught)
+
+
+def forms(op, sample):
+    """Yield functions that each return all that one form of the call gives or writes."""
+
+    def new():
+        first, args, kwargs = copied((sample.input, sample.args, sample.kwargs))
+        result = op.op(first, *args, **kwargs)
+        leaves = [leaf for leaf in tree_leaves((first, args)) if getattr(leaf, "requires_grad", False)]
+        if not (isinstance(result, torch.Tensor) and result.requires_grad):
+            return result
+        upstream = torch.linspace(1, 2, result.numel(), device=result.device).view(result.shape)
+        return result, torch.autograd.grad(result, leaves, upstream.to(result.dtype), allow_unused=True)
+
+    @torch.no_grad()
+    def in_place():
+        first = sample.input.detach().clone()
+        assert op.inplace_variant(first, *sample.args, **sample.kwargs) is first
+        return first, torch.tensor(first._version)
+
+    @torch.no_grad()
+    def into(make_out):
+        out = make_out(op.op(sample.input, *sample.args, **sample.kwargs))
+        assert op.op(sample.input, *sample.args, **sample.kwargs, out=out) is out
+        return out
+
+    yield new
+    if op.inplace_variant is not None:
+        yield in_place
+    if op.supports_out and isinstance(sample.input, torch.Tensor):
+        yield lambda: into(lambda like: like.new_zeros(*like.shape, 2)[..., 0])
+        yield lambda: into(lambda like: like.new_empty(0))
+        yield lambda: into(lambda like: like.new_empty(like.numel() + 1))
+
+
+def assert_alike(actual, expected):
+    if isinstance(expected, tuple) or isinstance(actual, tuple):
+        assert actual == expected
+        return
+    for ours, torchs in zip(actual, expected, strict=True):
+        if torchs is None or torchs.is_sparse:
+            torch.testing.assert_close(ours, torchs)
+            continue
+        # Torch's error is relative to the terms, which are up to 9 and may cancel.
+        tolerance = TOLERANCES.get(torchs.dtype, 0)
+        torch.testing.assert_close(ours, torchs, rtol=tolerance, atol=32 * tolerance, equal_nan=True)
+        assert strides_of(ours) == strides_of(torchs)
+
+
+def strides_of(tensor):
+    return [stride for stride, extent in zip(tensor.stride(), tensor.shape, strict=True) if extent > 1]
+
+
+@pytest.mark.parametrize(("device", "name", "dtype", "part", "parts"), list(cases()), indirect=["device"])
+def test_samples(override, device, name, dtype, part, parts):
+    op, subject, scope = opinfo(name), SUBJECTS[name], override()
+    if not op.supports_dtype(dtype, device.type):
+        pytest.skip("torch does not have this type")
+    requires_grad = op.supports_autograd and dtype in op.supported_backward_dtypes(device.type)
+    samples = list(op.sample_inputs(device.type, dtype, requires_grad=requires_grad))
+    for sample in samples[len(samples) * part // parts : len(samples) * (part + 1) // parts]:
+        sample.kwargs.pop("disable_fastpath", None)  # a note to torch's own foreach tests
+        for form in forms(op, sample):
+            expected, is_warned = outcome(form)
+            with scope:
+                actual, warns = outcome(form)
+            assert_alike(actual, expected)
+            assert warns == is_warned
+    assert {reason for reasons in scope.handed_back.values() for reason in reasons} <= set(subject.refusals)
+    assert scope.taken[subject.counted_as] or not (dtype.is_floating_point or name == "bincount")
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize("strict", [False, True])
+def test_bad_inputs_raise_torchs_errors(override, device, strict):
+    ops = [op for op in map(opinfo, SUBJECTS) if op.error_inputs_func is not None]
+    assert len(ops) >= 4
+    for op in ops:
+        for bad in op.error_inputs(device.type):
+            sample = bad.sample_input
+            with override(strict=strict), pytest.raises(bad.error_type, match=bad.error_regex):
+                op.op(sample.input, *sample.args, **sample.kwargs)
