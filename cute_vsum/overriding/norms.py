@@ -28,6 +28,8 @@ def norm(
         return None
     dims = rules.dims_of(tensor, dim)
     options = _options(precision, tensor, 2 if order is None else order, dtype, dims, keepdim)
+    if tensor.dtype == torch.float64 and _has_single_terms(tensor, dims):
+        return None  # torch takes their magnitudes, where our squares could overflow
     if not tensor.is_complex():
         return call.run(options, (tensor,))[0]
     if options.sink != "root":
@@ -46,6 +48,11 @@ def foreach_norm(
         return None  # for a mixed or complex list torch calls `norm` on each tensor
     norms, _ = lists.run(_options(precision, tensors[0], order, dtype)._replace(form="each"), tensors)
     return list(norms.unbind())
+
+
+def _has_single_terms(tensor: Tensor, dims: tuple[int, ...] | None) -> bool:
+    summed = checks.resolve_dims(dims, tensor.dim()) or range(tensor.dim())
+    return all(tensor.shape[dim] == 1 for dim in summed)
 
 
 def _options(
