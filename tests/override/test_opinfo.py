@@ -11,19 +11,18 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 class Subject(NamedTuple):
     counted_as: str
-    parts: int = 1  # on the GPU its samples compile many kernels, so several tests share them
     refusals: tuple[str, ...] = ()
 
 
 OTHER_ORDER = "the order is neither 1 nor 2"
 SUBJECTS = {
-    "sum": Subject("sum", 3),
-    "mean": Subject("mean", 3),
-    "nansum": Subject("nansum", 3),
+    "sum": Subject("sum"),
+    "mean": Subject("mean"),
+    "nansum": Subject("nansum"),
     "dot": Subject("dot"),
-    "linalg.vector_norm": Subject("norm", 2, (OTHER_ORDER,)),
-    "norm": Subject("norm", 2, (OTHER_ORDER,)),
-    "_foreach_norm": Subject("foreach_norm", 1, (OTHER_ORDER,)),
+    "linalg.vector_norm": Subject("norm", (OTHER_ORDER,)),
+    "norm": Subject("norm", (OTHER_ORDER,)),
+    "_foreach_norm": Subject("foreach_norm", (OTHER_ORDER,)),
     "index_add": Subject("index_add"),
     "scatter_add": Subject("scatter_add"),
     "scatter_reduce/sum": Subject("scatter_reduce"),
@@ -32,10 +31,10 @@ SUBJECTS = {
     "__getitem__": Subject("index_put"),
     "nn.functional.embedding": Subject("embedding_backward"),
     "bincount": Subject("bincount"),
-    "_segment_reduce/lengths": Subject("segment_reduce", 1, ("a mean has an initial value",)),
-    "_segment_reduce/offsets": Subject("segment_reduce", 1, ("a mean has an initial value",)),
+    "_segment_reduce/lengths": Subject("segment_reduce", ("a mean has an initial value",)),
+    "_segment_reduce/offsets": Subject("segment_reduce", ("a mean has an initial value",)),
 }
-ON_GPU = [torch.float32]
+ON_GPU = [torch.float32, torch.bfloat16]  # each type compiles kernels of its own
 ON_CPU = [torch.float32, torch.float64, torch.bfloat16, torch.complex64, torch.int32, torch.bool]
 TOLERANCES = {torch.bfloat16: 2**-5, torch.float32: 2e-6, torch.float64: 1e-14, torch.complex64: 2e-6}
 
@@ -51,18 +50,12 @@ def opinfo(name):
 
 
 def cases():
-    for name, subject in SUBJECTS.items():
-        for dtype in [torch.int64] if name == "bincount" else ON_CPU:
-            yield pytest.param("cpu", name, dtype, 0, 1, id=f"cpu-{name}-{dtype}")
-        for dtype in [torch.int64] if name == "bincount" else ON_GPU:
-            for part in range(subject.parts):
-                values = "cuda", name, dtype, part, subject.parts
-                yield pytest.param(*values, id=f"cuda-{name}-{dtype}-{part}", marks=pytest.mark.gpu)
-
-
-@pytest.fixture
-def device(request):
-    return torch.device(request.param)
+    for device, dtypes, marks in (("cpu", ON_CPU, ()), ("cuda", ON_GPU, pytest.mark.gpu)):
+        for name in SUBJECTS:
+            for dtype in [torch.int64] if name == "bincount" else dtypes:
+                yield pytest.param(
+                    torch.device(device), name, dtype, id=f"{device}-{name}-{dtype}", marks=marks
+                )
 
 
 def copied(tree):
@@ -131,14 +124,13 @@ def strides_of(tensor):
     return [stride for stride, extent in zip(tensor.stride(), tensor.shape, strict=True) if extent > 1]
 
 
-@pytest.mark.parametrize(("device", "name", "dtype", "part", "parts"), list(cases()), indirect=["device"])
-def test_samples(override, device, name, dtype, part, parts):
+@pytest.mark.parametrize(("device", "name", "dtype"), list(cases()))
+def test_samples(override, device, name, dtype):
     op, subject, scope = opinfo(name), SUBJECTS[name], override()
     if not op.supports_dtype(dtype, device.type):
         pytest.skip("torch does not have this type")
     requires_grad = op.supports_autograd and dtype in op.supported_backward_dtypes(device.type)
-    samples = list(op.sample_inputs(device.type, dtype, requires_grad=requires_grad))
-    for sample in samples[len(samples) * part // parts : len(samples) * (part + 1) // parts]:
+    for sample in op.sample_inputs(device.type, dtype, requires_grad=requires_grad):
         sample.kwargs.pop("disable_fastpath", None)  # a note to torch's own foreach tests
         for form in forms(op, sample):
             expected, is_warned = outcome(form)
@@ -150,7 +142,6 @@ def test_samples(override, device, name, dtype, part, parts):
     assert scope.taken[subject.counted_as] or not (dtype.is_floating_point or name == "bincount")
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
 @pytest.mark.parametrize("strict", [False, True])
 def test_bad_inputs_raise_torchs_errors(override, device, strict):
     ops = [op for op in map(opinfo, SUBJECTS) if op.error_inputs_func is not None]
