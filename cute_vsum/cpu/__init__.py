@@ -3,8 +3,8 @@
 numpy stays on the calling thread, whose handling of subnormals we can set, and rounds as IEEE 754 says.
 """
 
-from cute_vsum.cpu.boxes import HostLauncher, round_state
+from cute_vsum.cpu.boxes import HostLauncher, divide_states, round_state
 from cute_vsum.cpu.groups import HostGroupsLauncher
 from cute_vsum.cpu.sums import Summation
 
-__all__ = ["HostGroupsLauncher", "HostLauncher", "Summation", "round_state"]
+__all__ = ["HostGroupsLauncher", "HostLauncher", "Summation", "divide_states", "round_state"]

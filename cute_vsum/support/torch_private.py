@@ -38,6 +38,12 @@ without_transforms = torch._C._DisableFuncTorch
 below_autograd = torch._C._AutoDispatchBelowAutograd
 forward_mode = forward_ad._set_fwd_grad_enabled
 is_forward_mode_enabled: Callable[[], bool] = torch._C._is_fwd_grad_enabled
+foreach_norm = torch._foreach_norm
+foreach_mul_: Callable[..., object] = torch._foreach_mul_
+dtensor_kind = attrgetter("_spec.mesh", "_spec.placements", "_local_tensor.device", "_local_tensor.dtype")
+dtensor_local = attrgetter("_local_tensor")
+# Their public forms refuse a tensor that is not coalesced.
+sparse_indices, sparse_values = Tensor._indices, Tensor._values
 
 # For the override. Every form of `index_put`, and the backward of indexing, ends in the second operator.
 FOREACH_NORM = "_foreach_norm.Scalar"
@@ -45,7 +51,6 @@ INDEX_PUT = "_index_put_impl_"
 unregister: Callable[[torch.library.Library], None] = torch.library.Library._destroy
 
 # For the benchmark.
-foreach_norm = torch._foreach_norm
 sleep = torch.cuda._sleep
 
 # A CPU build has none of these, and never calls them.

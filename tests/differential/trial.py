@@ -74,13 +74,15 @@ def _operands(case, device):
 
 def _call(case, inputs, weights, mask, by, out):
     function, options = case.kind.function, case.options
-    if function == "ExactSum":
-        return cute_vsum.ExactSum(inputs[0].device).add(*inputs).result(case.kind.result)
     extras = {
         name: value
         for name, value in (("weights", weights), ("where", mask), ("by", by))
         if value is not None
     }
+    if function == "ExactSum":
+        total = cute_vsum.ExactSum(inputs[0].device)
+        total.add(*inputs, transform=options["transform"], ignore_nan=options["ignore_nan"], **extras)
+        return total.result(case.kind.result)
     call = getattr(cute_vsum, "norm" if function == "norm_all" else function)
     return call(inputs if case.kind.is_list else inputs[0], out, dtype=case.kind.result, **options, **extras)
 
@@ -103,7 +105,7 @@ def _checked_call(case, operands, device):
             out = out.conj() if dtype.is_complex else torch._neg_view(out)
 
     call = _call
-    if case.mode == "compiled" and case.kind.function != "ExactSum":
+    if case.mode == "compiled":
         torch.compiler.reset()
         bare = case._replace(inputs=None, weights=None, mask=None, by=None)
         call = torch.compile(lambda _, *tensors: _call(bare, *tensors), backend="aot_eager", fullgraph=True)

@@ -1,0 +1,173 @@
+"""Gradient clipping by the global norm."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from math import inf
+from types import GeneratorType
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from cute_vsum.api.arguments import as_list
+from cute_vsum.api.groups import Groups
+from cute_vsum.api.norm import all_as_real, term_of_norm
+from cute_vsum.api.reduce import reduce
+from cute_vsum.interop import route, sharded
+from cute_vsum.runtime import checks, lists
+from cute_vsum.runtime.options import Options, Precision, list_options
+from cute_vsum.support import torch_private
+
+EPSILON = 1e-6  # torch's
+SCALABLE = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.complex128, torch.complex64)
+REAL_TYPES = {dtype: dtype.to_real() for dtype in SCALABLE}
+MANY = 64  # gradients; the host takes tens of microseconds to check so many
+
+Batches = list[Sequence[Tensor]]  # this rank's elements, in dense tensors of one type and device each
+
+
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float | str = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+    *,
+    precision: Precision = "high",
+    group: "dist.ProcessGroup | None" = None,
+) -> Tensor:
+    """Scale gradients in place by `min(max_norm / (norm + 1e-6), 1)`, and return their norm from before.
+
+    A drop-in for `torch.nn.utils.clip_grad_norm_`. The gradients may differ in type, device and mesh, and be
+    sparse. The norm is the global one, as a plain tensor on every rank.
+
+    Args:
+        norm_type: 1, 2 or infinity.
+        error_if_nonfinite: Raise, and scale nothing, if the norm is NaN or infinite. This waits for the GPU.
+        foreach: False scales each gradient by a launch of its own.
+        precision, group: As in `norm`.
+    """
+    max_norm, order = float(max_norm), float(norm_type)
+    if order not in (1, 2, inf):
+        raise ValueError(f"norm_type must be 1, 2 or inf, not {norm_type!r}; torch's own has the others")
+    transform, sink, precision = term_of_norm(1 if order == inf else order, precision)
+    options = list_options(torch.float64, precision, transform, sink, False)
+    gradients = _gradients_of(parameters, may_be_none=group is not None)
+    if not gradients and group is None:
+        return torch.zeros(())
+
+    with torch.no_grad():
+        if order == inf:
+            norm = sharded.largest(group, options, gradients, _dense)
+            batches = _batches_of(gradients)
+        elif group is not None:
+            norm = sharded.run_across(group, options, gradients, None, _dense)
+            batches = _batches_of(gradients)
+        else:
+            norm, batches = _norm(options, gradients)
+        if error_if_nonfinite and not norm.isfinite():
+            raise RuntimeError(
+                f"the total norm of order {order} of the gradients is non-finite, so it cannot be clipped; "
+                "set error_if_nonfinite=False to scale them by it anyway"
+            )
+        _scale(batches, torch.div(max_norm, norm + EPSILON).clamp_(max=1), foreach is None or foreach)
+        types = [REAL_TYPES[batch[0].dtype] for batch in batches] + [torch.float32] * (group is not None)
+        return _rounded(norm, types)
+
+
+def _gradients_of(parameters: Tensor | Iterable[Tensor], may_be_none: bool) -> list[Tensor]:
+    listed = as_list(parameters, "parameters")
+    if not (listed or may_be_none) and isinstance(parameters, GeneratorType):
+        warnings.warn(
+            "parameters is an empty generator, so nothing is clipped; was it used up?", stacklevel=3
+        )
+    try:
+        gradients = [parameter.grad for parameter in listed]
+    except AttributeError as error:
+        raise TypeError(f"parameters must be tensors, as from module.parameters(): {error}") from None
+    return [gradient for gradient in gradients if gradient is not None]
+
+
+def _norm(options: Options, gradients: list[Tensor]) -> tuple[Tensor, Batches]:
+    """A long list goes in two parts, so that the GPU sums the first while the host checks the second."""
+    if len(gradients) < MANY or options.precision == "exact" or sharded.has_dtensor(gradients):
+        return _sum(options, gradients)
+    unrooted = list_options(options.dtype, options.precision, options.transform, "total", False)
+    first, batches = _sum(unrooted, gradients[: len(gradients) // 3])
+    second, others = _sum(unrooted, gradients[len(gradients) // 3 :])
+    total = first + second.to(first.device)
+    return total.sqrt_() if options.sink == "root" else total, batches + others
+
+
+def _sum(options: Options, gradients: list[Tensor]) -> tuple[Tensor, Batches]:
+    if known := lists.find(options, gradients, None):
+        return known.run(gradients)[0], known.by_type(gradients)
+    kinds = sharded.kinds_of(gradients)
+    firsts = [kind.local[0] for kind in kinds]
+    is_ready = all(
+        first.layout == torch.strided and REAL_TYPES.get(first.dtype) == first.dtype for first in firsts
+    )
+    dense = gradients if is_ready else _dense(options, gradients)
+    if all(kind.mesh is None and kind.local[0].device == firsts[0].device for kind in kinds):
+        total = route.run_list(options, dense, None)
+    else:
+        total = sharded.run_list(options, dense, None, kinds if is_ready else ())
+    return total, list(map(_elements_of, kinds))
+
+
+def _dense(options: Options, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Return dense tensors with the gradients' norm."""
+    for dtype in {gradient.dtype for gradient in gradients}:
+        if dtype not in SCALABLE:
+            raise TypeError(f"a gradient is {dtype}, which torch cannot scale; keep it in 16 bits or more")
+    dense = [
+        gradient if gradient.layout == torch.strided else _distinct_values(gradient) for gradient in gradients
+    ]
+    if options.transform == "square":
+        return all_as_real(options._replace(sink="root"), dense)
+    return [gradient.abs() if gradient.dtype in checks.COMPLEX else gradient for gradient in dense]
+
+
+def _distinct_values(gradient: Tensor) -> Tensor:
+    """An embedding's gradient lists a row once for each use, and the norm is that of their sums."""
+    if not gradient.is_sparse or gradient.is_coalesced():
+        return gradient.values()
+    # Not by `coalesce`, which waits for the GPU to learn how many rows differ.
+    values, indices = torch_private.sparse_values(gradient), torch_private.sparse_indices(gradient)
+    places = indices.new_zeros(len(values))
+    for extent, index in zip(gradient.shape, indices, strict=False):
+        places = places * extent + index
+    firsts = torch.searchsorted(places.sort().values, places)
+    return reduce(values, by=Groups.from_index(firsts, len(values)))
+
+
+def _batches_of(gradients: Sequence[Tensor]) -> Batches:
+    return list(map(_elements_of, sharded.kinds_of(gradients)))
+
+
+def _elements_of(kind: sharded.Kind) -> Sequence[Tensor]:
+    if kind.local[0].layout == torch.strided:
+        return kind.local
+    return list(map(torch_private.sparse_values if kind.local[0].is_sparse else Tensor.values, kind.local))
+
+
+def _scale(batches: Batches, factor: Tensor, together: bool) -> None:
+    factors: dict[tuple[torch.device, torch.dtype], Tensor] = {}
+    for tensors in batches:
+        key = tensors[0].device, tensors[0].dtype
+        if key not in factors:  # with a factor of another type, torch would launch once for each tensor
+            factors[key] = factor.to(*key)
+        own = factors[key]
+        if together:
+            torch_private.foreach_mul_(tensors, own)
+        else:
+            for tensor in tensors:
+                tensor.mul_(own)
+
+
+def _rounded(norm: Tensor, types: list[torch.dtype]) -> Tensor:
+    dtype = types[0]
+    for other in types[1:]:
+        dtype = torch.promote_types(dtype, other)
+    # Torch would round twice on the way to 16 bits.
+    return norm.to(dtype) if dtype.itemsize > 2 else reduce(norm, dtype=dtype)
