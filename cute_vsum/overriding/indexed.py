@@ -41,9 +41,8 @@ def scatter_reduce(
     *,
     include_self: bool = True,
 ) -> Update | None:
-    if reduce not in ("sum", "add", "mean") or not _has_sums(tensor, index):
+    if reduce not in ("sum", "mean") or not _has_sums(tensor, index):
         return None
-    require(reduce != "add", "reduce is 'add', not 'sum'")
     dim = _check_operands(tensor, dim, index, source)
     index, source, shape = _with_a_dim(index), _with_a_dim(source), _with_a_dim(tensor).shape
     require(index.dim() == source.dim() == len(shape), "the ranks do not match")
