@@ -53,7 +53,7 @@ def sorted_index(by: Grouping) -> Sorted:
     place = streams.current_place(index.get_device()) if index.is_cuda else ()
     if kept is None or place is None or index.is_inference():  # such a tensor counts no write
         return sort(index, by.size)
-    stamp, known = (version_of(index), index.shape), kept.get(place)
+    stamp, known = (version_of(index), index.shape, by.size), kept.get(place)
     if known is not None and known.stamp == stamp and _is_made_current(known, index.resolve_neg()):
         found: Sorted = known.sorted
         return found
