@@ -85,4 +85,6 @@ def grouped_plan(x, size, by, card=CARDS[90], **options):
     planner, job = grouped_job(x, size, card, **options)
     if by == "index" and planner.scatters(job):
         return planner.plan(planner.classify_scatter(job, "int64")[0])
-    return planner.plan(planner.classify_segments(job, "int64", by == "index")[0])
+    return planner.plan(
+        planner.classify_segments(job, "int32" if by == "index" else "int64", by == "index")[0]
+    )
