@@ -148,7 +148,10 @@ def _batches_of(gradients: Sequence[Tensor]) -> Batches:
 def _elements_of(kind: sharded.Kind) -> Sequence[Tensor]:
     if kind.local[0].layout == torch.strided:
         return kind.local
-    return list(map(torch_private.sparse_values if kind.local[0].is_sparse else Tensor.values, kind.local))
+    if not kind.local[0].is_sparse:
+        return list(map(Tensor.values, kind.local))
+    # Embeddings whose outputs are added get one buffer of values between them. A copy gives each its own.
+    return [torch_private.sparse_values(gradient.copy_(gradient.detach())) for gradient in kind.local]
 
 
 def _scale(batches: Batches, factor: Tensor, together: bool) -> None:

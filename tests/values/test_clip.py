@@ -98,6 +98,19 @@ def test_an_embeddings_repeated_rows_are_added_first(device, order, expected):
         torch.testing.assert_close(table.weight.grad.to_dense(), before / expected, rtol=2**-20, atol=0)
 
 
+@pytest.mark.parametrize("order", [2, math.inf])
+def test_embeddings_that_share_their_gradients_values_are_scaled_once(device, order):
+    tables = [torch.nn.Embedding(9, 2, sparse=True, device=device) for _ in range(2)]
+    rows = torch.tensor([1, 2, 2], device=device)
+    shift = torch.ones(3, 2, device=device, requires_grad=True)
+    (tables[0](rows) + tables[1](rows) + shift).square().sum().backward()
+    parameters = [tables[0].weight, tables[1].weight, shift]
+    before = [parameter.grad.to_dense().clone() for parameter in parameters]
+    total = clip_grad_norm_(parameters, 0.01, order)
+    for parameter, whole in zip(parameters, before, strict=True):
+        torch.testing.assert_close(parameter.grad.to_dense(), whole * 0.01 / total, rtol=1e-5, atol=0)
+
+
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 @pytest.mark.parametrize("order", [2, math.inf])
 def test_a_nonfinite_norm(device, bad, order):
