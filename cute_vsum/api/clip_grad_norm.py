@@ -21,6 +21,7 @@ from cute_vsum.support import torch_private
 EPSILON = 1e-6  # torch's
 SCALABLE = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.complex128, torch.complex64)
 REAL_TYPES = {dtype: dtype.to_real() for dtype in SCALABLE}
+LEAST_HALF = torch.finfo(torch.float16).tiny  # below it, float16 has fewer bits
 MANY = 64  # gradients; the host takes tens of microseconds to check so many
 
 Batches = list[Sequence[Tensor]]  # this rank's elements, in dense tensors of one type and device each
@@ -155,17 +156,25 @@ def _elements_of(kind: sharded.Kind) -> Sequence[Tensor]:
 
 
 def _scale(batches: Batches, factor: Tensor, together: bool) -> None:
-    factors: dict[tuple[torch.device, torch.dtype], Tensor] = {}
+    factors: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for tensors in batches:
         key = tensors[0].device, tensors[0].dtype
         if key not in factors:  # with a factor of another type, torch would launch once for each tensor
-            factors[key] = factor.to(*key)
-        own = factors[key]
-        if together:
-            torch_private.foreach_mul_(tensors, own)
-        else:
-            for tensor in tensors:
-                tensor.mul_(own)
+            factors[key] = [step.to(*key) for step in _steps_of(factor, key[1])]
+        for own in factors[key]:
+            if together:
+                torch_private.foreach_mul_(tensors, own)
+            else:
+                for tensor in tensors:
+                    tensor.mul_(own)
+
+
+def _steps_of(factor: Tensor, dtype: torch.dtype) -> list[Tensor]:
+    """Return factors with this product that the type can hold. Of two, the first is usually 1."""
+    if dtype != torch.float16:
+        return [factor]
+    normal = factor.clamp(min=LEAST_HALF)
+    return [factor / normal, normal]
 
 
 def _rounded(norm: Tensor, types: list[torch.dtype]) -> Tensor:

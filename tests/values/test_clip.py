@@ -82,6 +82,13 @@ def test_a_norm_past_its_type_still_scales(device):
     assert parameter.grad.tolist() == [2**9] * 4
 
 
+@pytest.mark.parametrize("limit", [1, 0.1])
+def test_a_factor_below_float16s_range_keeps_its_bits(device, limit):
+    (parameter,) = parameters_with([torch.full((10**6,), 3e4, dtype=torch.float16, device=device)])
+    clip_grad_norm_(parameter, limit)
+    assert parameter.grad.double().norm().item() == pytest.approx(limit, rel=2**-9)
+
+
 @pytest.mark.parametrize(("order", "expected"), [(1, 34), (2, math.sqrt(202)), (math.inf, 9)])
 def test_an_embeddings_repeated_rows_are_added_first(device, order, expected):
     table = torch.nn.Embedding(50, 2, sparse=True, device=device)
