@@ -197,6 +197,15 @@ def check_gradients(world):
     assert not zeros.grad.to_local().any()
 
 
+def check_an_empty_mean_gives_its_weights_no_gradient(world):
+    whole = torch.tensor([[1, math.nan], [3, math.inf]])
+    x, weights = world.spread(whole), world.spread(torch.tensor([[1.0, 0], [1, 0]])).requires_grad_()
+    means = mean(x, dim=0, weights=weights, empty=7)
+    world.assert_holds(means, torch.tensor([2.0, 7]))
+    (gradient,) = torch.autograd.grad(means, weights, torch.ones_like(means))
+    world.assert_holds(gradient, torch.tensor([[-0.5, 0], [0.5, 0]]), 2**-24)
+
+
 def check_second_derivatives(world):
     if torch.__version__ < "2.13":  # an older DTensor.to_local may have none
         return

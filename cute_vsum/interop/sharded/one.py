@@ -122,7 +122,7 @@ def _from_subtotals(
     options: Options, dtype: torch.dtype, own: Sequence[Tensor], groups: Groups, count: int
 ) -> Tensor:
     if options.sink == "mean" and options.weighted and own[1].requires_grad and torch.is_grad_enabled():
-        own = [own[0], own[1].double(), *own[2:]]  # their gradient is a difference, which must not be narrow
+        return _mean_with_learned_weights(options, dtype, own, groups, count)
     wide = sinks.subtotal_type(dtype)
     pieces = [subtotals.pieces_of(*plain, wide, count) for plain in _sums_behind(options, own)]
     if options.sink == "total":
@@ -131,6 +131,22 @@ def _from_subtotals(
         return sinks.of_totals(options, dtype, ranks.total(pieces[0], groups, wide), count)
     totals, divisors = ranks.total(pad_sequence(pieces), groups, wide)
     return sinks.of_totals(options, dtype, totals, divisors.real)
+
+
+def _mean_with_learned_weights(
+    options: Options, dtype: torch.dtype, own: Sequence[Tensor], groups: Groups, count: int
+) -> Tensor:
+    """The divisors meet first, to mask the empty outputs. Their zero gradient times a NaN would be NaN."""
+    own = [own[0], own[1].double(), *own[2:]]  # their gradient is a difference, which must not be narrow
+    (terms, operands), of_weights = _sums_behind(options, own)
+    divisors = ranks.total(subtotals.pieces_of(*of_weights, torch.float64, count), groups, torch.float64)
+    mask = (divisors != 0).view(checks.result_shape(own[0].shape, options.dim, keepdim=True))
+    operands = [*operands[:2], mask & operands[2] if terms.masked else mask]
+    wide = sinks.subtotal_type(dtype)
+    totals = ranks.total(
+        subtotals.pieces_of(terms._replace(masked=True), operands, wide, count), groups, wide
+    )
+    return sinks.of_totals(options, dtype, totals, divisors)
 
 
 def _sums_behind(options: Options, own: Sequence[Tensor]) -> list[tuple[Options, Sequence[Tensor]]]:
