@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
+from functools import partial
 from math import inf
 from types import GeneratorType
 
@@ -53,8 +54,10 @@ def clip_grad_norm_(
         raise ValueError(f"norm_type must be 1, 2 or inf, not {norm_type!r}; torch's own has the others")
     transform, sink, precision = term_of_norm(1 if order == inf else order, precision)
     options = list_options(torch.float64, precision, transform, sink, False)
-    gradients = _gradients_of(parameters, may_be_none=group is not None)
-    if not gradients and group is None:
+    if group is not None:
+        is_exact = precision == "exact" and order != inf
+        gradients = sharded.listed_for(group, is_exact, partial(_gradients_of, parameters, is_stage=True))
+    elif not (gradients := _gradients_of(parameters, is_stage=False)):
         return torch.zeros(())
 
     with torch.no_grad():
@@ -76,9 +79,9 @@ def clip_grad_norm_(
         return _rounded(norm, types)
 
 
-def _gradients_of(parameters: Tensor | Iterable[Tensor], may_be_none: bool) -> list[Tensor]:
+def _gradients_of(parameters: Tensor | Iterable[Tensor], is_stage: bool) -> list[Tensor]:
     listed = as_list(parameters, "parameters")
-    if not (listed or may_be_none) and isinstance(parameters, GeneratorType):
+    if not (listed or is_stage) and isinstance(parameters, GeneratorType):
         warnings.warn(
             "parameters is an empty generator, so nothing is clipped; was it used up?", stacklevel=3
         )

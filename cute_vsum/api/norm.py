@@ -1,6 +1,7 @@
 """The 1- and 2-norms."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from numbers import Real
 
 import torch
@@ -63,7 +64,8 @@ def norm(
         )
     options = list_options(dtype, precision, transform, sink, each, default_float)
     if group is not None:
-        return sharded.run_across(group, options, as_list(tensor), out, all_as_real)
+        own = sharded.listed_for(group, precision == "exact", partial(as_list, tensor))
+        return sharded.run_across(group, options, own, out, all_as_real)
     return route.run_list(options, as_list(tensor), out, all_as_real)
 
 

@@ -1,6 +1,7 @@
 """clip_grad_norm_ over several ranks."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -53,6 +54,19 @@ def check_stages(world):
         total = clip_grad_norm_(parameters_with(gradients), 0.5, order, group=dist.group.WORLD)
         world.assert_holds(total, expected_norm(wholes, order))
         assert_scaled(world, gradients, own, 0.5 / (total.item() + 1e-6))
+
+
+def check_a_refused_stage_does_not_hang_the_others(world):
+    for order, precision in ((2, "high"), (2, "exact"), (math.inf, "exact")):
+        call = partial(
+            clip_grad_norm_, max_norm=1, norm_type=order, precision=precision, group=dist.group.WORLD
+        )
+        parameters = parameters_with([torch.ones(3, device=world.device)])
+        if world.rank:
+            assert call(parameters).isnan()
+        else:
+            with pytest.raises(TypeError, match="parameters must be tensors"):
+                call([*parameters, None])
 
 
 def check_every_rank_sees_a_nan(world):

@@ -123,6 +123,11 @@ def check_a_refused_stage_does_not_hang_the_others(world):
         else:
             with pytest.raises(TypeError, match="not NoneType"):
                 call([torch.ones(3, device=world.device), None])
+        if world.rank:
+            assert call([torch.ones(3, device=world.device)]).isnan()
+        else:
+            with pytest.raises(TypeError, match="must be an iterable"):
+                call(None)
 
 
 def check_a_mesh_of_some_ranks(world):

@@ -8,9 +8,9 @@ from cute_vsum.interop.sharded.many import run_list
 from cute_vsum.interop.sharded.one import run
 from cute_vsum.interop.sharded.ranks import add_states, checked_group
 from cute_vsum.interop.sharded.shards import has_dtensor, is_dtensor, local_of, view_as_real
-from cute_vsum.interop.sharded.stages import largest, run_across
+from cute_vsum.interop.sharded.stages import largest, listed_for, run_across
 
 __all__ = [
-    "Kind", "add_states", "checked_group", "has_dtensor", "is_dtensor", "kinds_of", "largest", "local_of",
-    "run", "run_across", "run_list", "view_as_real",
+    "Kind", "add_states", "checked_group", "has_dtensor", "is_dtensor", "kinds_of", "largest", "listed_for",
+    "local_of", "run", "run_across", "run_list", "view_as_real",
 ]  # fmt: skip

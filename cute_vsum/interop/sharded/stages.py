@@ -63,6 +63,18 @@ def largest(group: "Group | None", options: Options, tensors: Sequence[Tensor], 
     return meet(own.amax(0, keepdim=True)).amax()
 
 
+@ranks.between_graphs
+def listed_for(group: Group, is_exact: bool, make_list: Callable[[], list[Tensor]]) -> list[Tensor]:
+    """Return this rank's tensors for `run_across` or `largest`. If they cannot be listed, join and raise."""
+    group = ranks.checked_group(group)
+    try:
+        return make_list()
+    except Exception:
+        meet = partial(_met_state if is_exact else _met_values, group)
+        with _joining_on_failure(meet, _device_of((), group)):
+            raise
+
+
 def _device_of(tensors: Sequence[object], group: Group) -> torch.device:
     """The device picks the backend, so a rank with no tensor must take the one that the others use."""
     for tensor in tensors:
