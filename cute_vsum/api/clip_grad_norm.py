@@ -89,7 +89,11 @@ def _gradients_of(parameters: Tensor | Iterable[Tensor], is_stage: bool) -> list
         gradients = [parameter.grad for parameter in listed]
     except AttributeError as error:
         raise TypeError(f"parameters must be tensors, as from module.parameters(): {error}") from None
-    return [gradient for gradient in gradients if gradient is not None]
+    found = [gradient for gradient in gradients if gradient is not None]
+    if is_stage and not found:  # a frozen stage, whose device still picks the group's backend
+        devices = [parameter.device for parameter in listed if not parameter.is_meta]
+        return [torch.empty(0, dtype=torch.float32, device=device) for device in devices[:1]]
+    return found
 
 
 def _norm(options: Options, gradients: list[Tensor]) -> tuple[Tensor, Batches]:

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -54,6 +55,14 @@ def check_stages(world):
         total = clip_grad_norm_(parameters_with(gradients), 0.5, order, group=dist.group.WORLD)
         world.assert_holds(total, expected_norm(wholes, order))
         assert_scaled(world, gradients, own, 0.5 / (total.item() + 1e-6))
+
+
+def check_a_frozen_stage_meets_on_its_parameters_device(world):
+    """Offloaded stages meet on the host, though CUDA has started."""
+    parameters = [torch.ones(4)] if world.rank else parameters_with([torch.tensor([3.0, 4])])
+    with mock.patch("torch.cuda.is_initialized", return_value=True):
+        totals = [clip_grad_norm_(parameters, 9, order, group=dist.group.WORLD) for order in (2, math.inf)]
+    assert [(total.item(), total.device.type) for total in totals] == [(5, "cpu"), (4, "cpu")]
 
 
 def check_a_refused_stage_does_not_hang_the_others(world):
