@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
+from functools import partial
 from math import inf
 from types import GeneratorType
 
@@ -21,6 +22,7 @@ from cute_vsum.support import torch_private
 EPSILON = 1e-6  # torch's
 SCALABLE = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.complex128, torch.complex64)
 REAL_TYPES = {dtype: dtype.to_real() for dtype in SCALABLE}
+LEAST_HALF = torch.finfo(torch.float16).tiny  # below it, float16 has fewer bits
 MANY = 64  # gradients; the host takes tens of microseconds to check so many
 
 Batches = list[Sequence[Tensor]]  # this rank's elements, in dense tensors of one type and device each
@@ -52,8 +54,10 @@ def clip_grad_norm_(
         raise ValueError(f"norm_type must be 1, 2 or inf, not {norm_type!r}; torch's own has the others")
     transform, sink, precision = term_of_norm(1 if order == inf else order, precision)
     options = list_options(torch.float64, precision, transform, sink, False)
-    gradients = _gradients_of(parameters, may_be_none=group is not None)
-    if not gradients and group is None:
+    if group is not None:
+        is_exact = precision == "exact" and order != inf
+        gradients = sharded.listed_for(group, is_exact, partial(_gradients_of, parameters, is_stage=True))
+    elif not (gradients := _gradients_of(parameters, is_stage=False)):
         return torch.zeros(())
 
     with torch.no_grad():
@@ -75,9 +79,9 @@ def clip_grad_norm_(
         return _rounded(norm, types)
 
 
-def _gradients_of(parameters: Tensor | Iterable[Tensor], may_be_none: bool) -> list[Tensor]:
+def _gradients_of(parameters: Tensor | Iterable[Tensor], is_stage: bool) -> list[Tensor]:
     listed = as_list(parameters, "parameters")
-    if not (listed or may_be_none) and isinstance(parameters, GeneratorType):
+    if not (listed or is_stage) and isinstance(parameters, GeneratorType):
         warnings.warn(
             "parameters is an empty generator, so nothing is clipped; was it used up?", stacklevel=3
         )
@@ -85,7 +89,11 @@ def _gradients_of(parameters: Tensor | Iterable[Tensor], may_be_none: bool) -> l
         gradients = [parameter.grad for parameter in listed]
     except AttributeError as error:
         raise TypeError(f"parameters must be tensors, as from module.parameters(): {error}") from None
-    return [gradient for gradient in gradients if gradient is not None]
+    found = [gradient for gradient in gradients if gradient is not None]
+    if is_stage and not found:  # a frozen stage, whose device still picks the group's backend
+        devices = [parameter.device for parameter in listed if not parameter.is_meta]
+        return [torch.empty(0, dtype=torch.float32, device=device) for device in devices[:1]]
+    return found
 
 
 def _norm(options: Options, gradients: list[Tensor]) -> tuple[Tensor, Batches]:
@@ -148,21 +156,32 @@ def _batches_of(gradients: Sequence[Tensor]) -> Batches:
 def _elements_of(kind: sharded.Kind) -> Sequence[Tensor]:
     if kind.local[0].layout == torch.strided:
         return kind.local
-    return list(map(torch_private.sparse_values if kind.local[0].is_sparse else Tensor.values, kind.local))
+    if not kind.local[0].is_sparse:
+        return list(map(Tensor.values, kind.local))
+    # Embeddings whose outputs are added get one buffer of values between them. A copy gives each its own.
+    return [torch_private.sparse_values(gradient.copy_(gradient.detach())) for gradient in kind.local]
 
 
 def _scale(batches: Batches, factor: Tensor, together: bool) -> None:
-    factors: dict[tuple[torch.device, torch.dtype], Tensor] = {}
+    factors: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for tensors in batches:
         key = tensors[0].device, tensors[0].dtype
         if key not in factors:  # with a factor of another type, torch would launch once for each tensor
-            factors[key] = factor.to(*key)
-        own = factors[key]
-        if together:
-            torch_private.foreach_mul_(tensors, own)
-        else:
-            for tensor in tensors:
-                tensor.mul_(own)
+            factors[key] = [step.to(*key) for step in _steps_of(factor, key[1])]
+        for own in factors[key]:
+            if together:
+                torch_private.foreach_mul_(tensors, own)
+            else:
+                for tensor in tensors:
+                    tensor.mul_(own)
+
+
+def _steps_of(factor: Tensor, dtype: torch.dtype) -> list[Tensor]:
+    """Return factors with this product that the type can hold. Of two, the first is usually 1."""
+    if dtype != torch.float16:
+        return [factor]
+    normal = factor.clamp(min=LEAST_HALF)
+    return [factor / normal, normal]
 
 
 def _rounded(norm: Tensor, types: list[torch.dtype]) -> Tensor:

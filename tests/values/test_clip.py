@@ -82,6 +82,13 @@ def test_a_norm_past_its_type_still_scales(device):
     assert parameter.grad.tolist() == [2**9] * 4
 
 
+@pytest.mark.parametrize("limit", [1, 0.1])
+def test_a_factor_below_float16s_range_keeps_its_bits(device, limit):
+    (parameter,) = parameters_with([torch.full((10**6,), 3e4, dtype=torch.float16, device=device)])
+    clip_grad_norm_(parameter, limit)
+    assert parameter.grad.double().norm().item() == pytest.approx(limit, rel=2**-9)
+
+
 @pytest.mark.parametrize(("order", "expected"), [(1, 34), (2, math.sqrt(202)), (math.inf, 9)])
 def test_an_embeddings_repeated_rows_are_added_first(device, order, expected):
     table = torch.nn.Embedding(50, 2, sparse=True, device=device)
@@ -96,6 +103,19 @@ def test_an_embeddings_repeated_rows_are_added_first(device, order, expected):
         assert_is(clip_grad_norm_([others[0], table.weight, others[1]], 1, order), expected)
         assert table.weight.grad.is_sparse
         torch.testing.assert_close(table.weight.grad.to_dense(), before / expected, rtol=2**-20, atol=0)
+
+
+@pytest.mark.parametrize("order", [2, math.inf])
+def test_embeddings_that_share_their_gradients_values_are_scaled_once(device, order):
+    tables = [torch.nn.Embedding(9, 2, sparse=True, device=device) for _ in range(2)]
+    rows = torch.tensor([1, 2, 2], device=device)
+    shift = torch.ones(3, 2, device=device, requires_grad=True)
+    (tables[0](rows) + tables[1](rows) + shift).square().sum().backward()
+    parameters = [tables[0].weight, tables[1].weight, shift]
+    before = [parameter.grad.to_dense().clone() for parameter in parameters]
+    total = clip_grad_norm_(parameters, 0.01, order)
+    for parameter, whole in zip(parameters, before, strict=True):
+        torch.testing.assert_close(parameter.grad.to_dense(), whole * 0.01 / total, rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
