@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 
 import torch
 
@@ -14,6 +14,7 @@ from cute_vsum.plan.groups import (
     GroupedSum,
     GroupPlanner,
     Labels,
+    Passes,
     ScatterClass,
     SegmentClass,
     node_words,
@@ -22,9 +23,13 @@ from cute_vsum.plan.groups import (
 from cute_vsum.plan.layout import Axis
 from cute_vsum.plan.planner import Class, Planner, Sizes
 from cute_vsum.plan.problem import Problem
-from cute_vsum.plan.spec import UPLOAD_WORDS, KernelSpec, Plan, Step
+from cute_vsum.plan.spec import PACKET_BYTES, UPLOAD_WORDS, KernelSpec, Plan, Step
 from cute_vsum.support import torch_private
 from cute_vsum.support.torch_private import current_device, current_stream
+
+MAX_KEPT_JOBS = 64  # by one launcher for groups
+
+Addresses = tuple[int, ...]
 
 
 class Launch:
@@ -110,25 +115,37 @@ class GroupsLauncher:
         self._leading = (empty,) if problem.sink == "mean" else ()
         self._index = index
         self._launches: dict[SegmentClass | ScatterClass, Launch] = {}
+        self._segments = lru_cache(MAX_KEPT_JOBS)(self._prepare_segments)
+        self._scatter = lru_cache(MAX_KEPT_JOBS)(self._prepare_scatter)
 
     def sum_segments(
-        self, job: GroupedSum, targets: tuple[int, ...], offsets: Labels, order: int | None
+        self, job: GroupedSum, targets: Addresses, addresses: Addresses, offsets: Labels, order: int | None
     ) -> None:
         """`order` is the address of a sorted index's int64 rows."""
-        kind, axes = self.planner.classify_segments(job, offsets.type, order is not None)
-        launch = self._launch_for(kind)
-        nodes = allocator_for(self._index)((node_words(launch.plan, job),), (1,), torch.int64)
+        phases = tuple([address % PACKET_BYTES for address in addresses])
+        launch, words, axes = self._segments(job, offsets.type, order is not None, phases)
+        nodes = allocator_for(self._index)((words,), (1,), torch.int64)
         sizes = offsets.address, offsets.stride, order or 0, nodes.data_ptr(), job.groups
-        launch.run((*targets, *job.addresses, *sizes, *axes))
+        launch.run(targets + addresses + sizes + axes)
 
-    def scatter(self, job: GroupedSum, targets: tuple[int, ...], index: Labels) -> None:
-        kind, axes = self.planner.classify_scatter(job, index.type)
-        launch, passes = self._launch_for(kind), self.planner.passes(job)
+    def scatter(self, job: GroupedSum, targets: Addresses, addresses: Addresses, index: Labels) -> None:
+        launch, passes, axes = self._scatter(job, index.type)
         table = allocator_for(self._index)((passes.table_words,), (1,), torch.int64)
         sizes = index.address, index.stride, table.data_ptr(), job.groups, passes.padded_width
         for part in passes.parts:
             table.zero_()
-            launch.run((*targets, *job.addresses, *sizes, *part, *axes))
+            launch.run(targets + addresses + sizes + part + axes)
+
+    def _prepare_segments(
+        self, job: GroupedSum, labels: str, is_sorted: bool, phases: Addresses
+    ) -> tuple[Launch, int, Sizes]:
+        kind, axes = self.planner.classify_segments(job, labels, is_sorted, phases)
+        launch = self._launch_for(kind)
+        return launch, node_words(launch.plan, job), axes
+
+    def _prepare_scatter(self, job: GroupedSum, labels: str) -> tuple[Launch, Passes, Sizes]:
+        kind, axes = self.planner.classify_scatter(job, labels)
+        return self._launch_for(kind), self.planner.passes(job), axes
 
     def _launch_for(self, kind: SegmentClass | ScatterClass) -> Launch:
         if kind not in self._launches:

@@ -78,7 +78,8 @@ def plan_of(x, card=CARDS[90], dim=None, weights=None, where=None, **options):
 def grouped_job(x, size, card=CARDS[90], **options):
     """Return the planner and its description of a sum by groups along dim 0."""
     planner = GroupPlanner(planner_for([x], len(x), card, dim=(0,), form="groups", **options), card)
-    return planner, job_of([x], meta((size, *x.shape[1:])), 0)
+    out = meta((size, *x.shape[1:]))
+    return planner, job_of([x], out.shape, out.stride(), 0)
 
 
 def grouped_plan(x, size, by, card=CARDS[90], **options):
@@ -86,5 +87,5 @@ def grouped_plan(x, size, by, card=CARDS[90], **options):
     if by == "index" and planner.scatters(job):
         return planner.plan(planner.classify_scatter(job, "int64")[0])
     return planner.plan(
-        planner.classify_segments(job, "int32" if by == "index" else "int64", by == "index")[0]
+        planner.classify_segments(job, "int32" if by == "index" else "int64", by == "index", [0])[0]
     )

@@ -30,7 +30,12 @@ class HostGroupsLauncher:
         return False
 
     def sum_segments(
-        self, job: GroupedSum, targets: tuple[int, ...], labels: Labels, order: int | None
+        self,
+        job: GroupedSum,
+        targets: tuple[int, ...],
+        addresses: tuple[int, ...],
+        labels: Labels,
+        order: int | None,
     ) -> None:
         """As `launcher.GroupsLauncher.sum_segments`."""
         problem, count = self._problem, job.rows[0]
@@ -47,9 +52,7 @@ class HostGroupsLauncher:
         shape = [axis[0] for axis in axes]
         operands = [
             view_of(address, name, shape, [axis[operand] for axis in axes])
-            for operand, (address, name) in enumerate(
-                zip(job.addresses, problem.term.operands, strict=True), 1
-            )
+            for operand, (address, name) in enumerate(zip(addresses, problem.term.operands, strict=True), 1)
         ]
         written = [
             (view_of(address, name, [job.groups, *shape[1:]], [axis[-1] for axis in axes]), name)

@@ -3,6 +3,7 @@
 A *row* is a position along the grouped dimension, and a *column* a position in all the others.
 """
 
+from collections.abc import Sequence
 from typing import Final, NamedTuple
 
 from cute_vsum.plan import table, tuning
@@ -40,10 +41,9 @@ TABLE_BYTES_WORTH_A_ROW = 96
 
 class GroupedSum(NamedTuple):
     rows: Axis  # whose last stride is from one group's results to the next's
-    columns: list[Axis]
+    columns: tuple[Axis, ...]
     width: int  # the number of columns
     groups: int
-    addresses: tuple[int, ...]
 
 
 class Labels(NamedTuple):
@@ -122,12 +122,12 @@ class GroupPlanner:
         return ScatterClass(labels, len(columns), is_wide), sum(columns, job.rows)
 
     def classify_segments(
-        self, job: GroupedSum, labels: str, is_sorted: bool
+        self, job: GroupedSum, labels: str, is_sorted: bool, addresses: Sequence[int]
     ) -> tuple[SegmentClass, tuple[int, ...]]:
         rows, columns = job.rows, _padded(job)
         run, items, readers = columns[0], 1, self._planner.spec.readers
         if run[1] == 1 and run[0] and not run[0] & 1:
-            items, readers = self._planner.packets(run, [rows, *columns], job.addresses, is_columns=True)
+            items, readers = self._planner.packets(run, [rows, *columns], addresses, is_columns=True)
         has_adjacent_rows = 0 < rows[1] < run[1] and not is_sorted
         logs = ((max(size, 1) - 1).bit_length() for size in (rows[0], job.width, job.groups))
         return SegmentClass(is_sorted, labels, items, readers, len(columns), has_adjacent_rows, *logs), sum(
@@ -175,7 +175,7 @@ def node_words(plan: Plan, job: GroupedSum) -> int:
 def _padded(job: GroupedSum) -> list[Axis]:
     """One binary serves up to two axes of columns."""
     no_axis = (1,) + (0,) * (len(job.rows) - 1)
-    columns = job.columns if job.width else [(0, *no_axis[1:])]
+    columns = list(job.columns) if job.width else [(0, *no_axis[1:])]
     return columns + [no_axis] * (2 - len(columns))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import prod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,86 +11,127 @@ from cute_vsum.plan import layout
 from cute_vsum.plan.groups import GroupedSum
 from cute_vsum.runtime import checks, memory, sorting
 from cute_vsum.runtime.call import Results
+from cute_vsum.runtime.memo import Memo
 from cute_vsum.runtime.options import Grouping, Options
 from cute_vsum.runtime.recipe import recipe_for
-from cute_vsum.support.torch_private import PLAIN_TYPES, bump_versions, has_storage
+from cute_vsum.support.torch_private import PLAIN_TYPES, bump_versions, has_storage, is_traced
 
 
-class GroupsCall:
-    """A checked sum, for the tensors that it was made with. Its recipe serves other shapes and groups."""
+class Layout:
+    """What a checked sum's shapes and strides come to, for tensors like those that it was made with."""
 
     def __init__(self, options: Options, operands: Sequence[Tensor], out: Tensor | None) -> None:
-        self.options, self._recipe = options, recipe_for(options.grouped(None), operands, out)
-        self.requires_grad = self._recipe.requires_grad
-        (self._dim,) = self._recipe.summed_dims
-        self._shape = checks.check_shapes(options, operands, out, (self._dim,))
+        self.recipe = recipe = recipe_for(options.grouped(None), operands, out)
+        (dim,) = recipe.summed_dims
+        self.shape = checks.check_shapes(options, operands, out, (dim,))
+        self.strides = layout.contiguous_strides(self.shape) if out is None else out.stride()
+        self.job = job_of(operands, self.shape, self.strides, dim)
+        # The bytes of an element, and those spanned, of each operand and of the labels.
+        self.extents = [
+            (tensor.element_size(), tensor.element_size() * layout.footprint(tensor.shape, tensor.stride()))
+            for tensor in (*operands, options.by.labels)
+            if recipe.has_memory
+        ]
+        self.launcher = recipe.launcher_for(self.job.rows[0], self.job.width)
+        self.scatters = options.by.size is not None and self.launcher.scatters(self.job)
+
+
+class GroupsCall(NamedTuple):
+    """A layout, and the groups of this call. Addresses and storage are checked when it runs."""
+
+    layout: Layout
+    options: Options
+    requires_grad: bool
 
     def run(
         self, operands: Sequence[Tensor], out: Tensor | None = None, keep_divisors: bool = False
     ) -> Results:
-        recipe, by, shape = self._recipe, self.options.by, self._shape
-        operands = list(map(memory.readable, operands, recipe.names))
-        memory.check_storage(by.labels, by.name)
+        known, recipe, by = self.layout, self.layout.recipe, self.options.by
+        tensors = *operands, by.labels
+        addresses = list(map(Tensor.data_ptr, tensors))
+        for tensor, address, (size, reach) in zip(tensors, addresses, known.extents, strict=False):
+            if not memory.holds(tensor, address, size, reach):
+                memory.check_storage(by.labels, by.name)
+                return run(
+                    self.options, list(map(memory.readable, operands, recipe.names)), out, keep_divisors
+                )
         if by.traced_sort is not None:
             _check_sort(by, *by.traced_sort)
+
         divisors = None
         if out is None:
-            out = recipe.allocate(shape, layout.contiguous_strides(shape), recipe.dtype)
+            out = recipe.allocate(known.shape, known.strides, recipe.dtype)
             if keep_divisors:
-                divisors = recipe.allocate(shape, out.stride(), recipe.divisor_dtype)
+                divisors = recipe.allocate(known.shape, known.strides, recipe.divisor_dtype)
         else:
             memory.check_out(out)
-            for name, tensor in zip([*recipe.names, by.name], [*operands, by.labels], strict=True):
+            for name, tensor in zip([*recipe.names, by.name], tensors, strict=True):
                 memory.check_disjoint(tensor, out, name)
             if recipe.has_signed_out:
                 return out.copy_(run(self.options._replace(dtype=out.dtype), operands)[0]), None
             bump_versions((out,))
         if recipe.has_memory:
-            self._write(operands, by, out, divisors)
+            targets = out.data_ptr(), 0 if divisors is None else divisors.data_ptr()
+            self._write(targets[: 1 + recipe.has_divisors], tuple(addresses[:-1]))
         return out, divisors
 
-    def _write(self, operands: Sequence[Tensor], by: Grouping, out: Tensor, divisors: Tensor | None) -> None:
-        job = job_of(operands, out, self._dim)
-        targets = (out.data_ptr(), 0 if divisors is None else divisors.data_ptr())[
-            : 1 + self._recipe.has_divisors
-        ]
-
-        launcher = self._recipe.launcher_for(job.rows[0], job.width)
-        if by.size is not None and launcher.scatters(job):
-            labels = by.labels.resolve_neg()
-            launcher.scatter(job, targets, sorting.described(labels))
+    def _write(self, targets: tuple[int, ...], addresses: tuple[int, ...]) -> None:
+        job, launcher, by = self.layout.job, self.layout.launcher, self.options.by
+        if by.size is None or self.layout.scatters:
+            order, labels = None, by.labels.resolve_neg()
         else:
-            order, labels = (None, by.labels.resolve_neg()) if by.size is None else sorting.sorted_index(by)
-            launcher.sum_segments(
-                job, targets, sorting.described(labels), None if order is None else order.data_ptr()
-            )
+            order, labels = sorting.sorted_index(by)
+        if self.layout.scatters:
+            launcher.scatter(job, targets, addresses, sorting.described(labels))
+        else:
+            rows = None if order is None else order.data_ptr()
+            launcher.sum_segments(job, targets, addresses, sorting.described(labels), rows)
+
+
+_layouts: Memo[Layout] = Memo(max_keys=1024)
 
 
 def prepared(options: Options, operands: Sequence[Tensor], out: Tensor | None) -> GroupsCall | None:
     """Return None unless all tensors are plain."""
-    for tensor in _tensors(options, operands, out):
+    tensors = _tensors(options, operands, out)
+    for tensor in tensors:
         if type(tensor) not in PLAIN_TYPES or tensor.is_nested or not has_storage(tensor):
             return None
-    return GroupsCall(options, operands, out)
+    key = options[:-1], options.by.size, operands[0].shape, options.by.labels.shape, out is None
+    for matches, known in () if is_traced() else _layouts.candidates(key, ()):
+        if matches(*tensors):
+            return _call(known, options)
+    new = Layout(options, operands, out)
+    if _layouts.has_seen(key):
+        _layouts.keep(key, tensors, new)
+    return _call(new, options)
 
 
 def run(
     options: Options, operands: Sequence[Tensor], out: Tensor | None = None, keep_divisors: bool = False
 ) -> Results:
     """As `call.run`."""
-    checks.check_kinds(options, operands, out)
-    memory.check_unwrapped(_tensors(options, operands, out))
-    return GroupsCall(options, operands, out).run(operands, out, keep_divisors)
+    call = prepared(options, operands, out)
+    if call is None:
+        checks.check_kinds(options, operands, out)
+        memory.check_unwrapped(_tensors(options, operands, out))
+        call = _call(Layout(options, operands, out), options)
+    return call.run(operands, out, keep_divisors)
 
 
-def job_of(operands: Sequence[Tensor], out: Tensor, dim: int) -> GroupedSum:
+def job_of(
+    operands: Sequence[Tensor], out_shape: Sequence[int], out_strides: Sequence[int], dim: int
+) -> GroupedSum:
     shape = operands[0].shape
     strides = [layout.broadcast(operand.shape, operand.stride(), len(shape)) for operand in operands]
-    axes = list(zip(shape, *strides, out.stride(), strict=True))
+    axes = list(zip(shape, *strides, out_strides, strict=True))
     rows = axes.pop(dim)
     width = prod(axis[0] for axis in axes)
-    addresses = tuple(operand.data_ptr() for operand in operands)
-    return GroupedSum(rows, layout.coalesce(axes)[0] if width else [], width, out.shape[dim], addresses)
+    return GroupedSum(rows, tuple(layout.coalesce(axes)[0]) if width else (), width, out_shape[dim])
+
+
+def _call(known: Layout, options: Options) -> GroupsCall:
+    return GroupsCall(known, options, known.recipe.requires_grad)
 
 
 def _check_sort(by: Grouping, order: Tensor, offsets: Tensor) -> None:

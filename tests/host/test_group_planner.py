@@ -23,7 +23,7 @@ def draw(seed):
 def test_temporary_memory_and_grids(first):
     for x, planner, job in map(draw, range(first, first + 500)):
         limit = max(2**28, x.nbytes)
-        plan = planner.plan(planner.classify_segments(job, "int64", is_sorted=True)[0])
+        plan = planner.plan(planner.classify_segments(job, "int64", True, [0])[0])
         nodes = 8 * groups.node_words(plan, job)
         assert nodes <= x.nbytes / 7
         if not planner.scatters(job):

@@ -54,6 +54,16 @@ def check_strided_shards(world):
     world.assert_holds(reduce(x, dim=0), nearest(fractions(whole).sum(0)))
 
 
+def check_plain_weights_beside_uneven_strided_shards(world):
+    placements = [_StridedShard(0, split_factor=world.grid.size(1)), Shard(0)]
+    x = world.spread(10 ** torch.arange(6.0), world.grid, placements)
+    weights = torch.arange(6.0, device=world.device)
+    if torch.__version__ < "2.13" and 6 % world.size:
+        assert_refused(ValueError, "sharded twice and unevenly", lambda: reduce(x, weights=weights))
+    else:
+        world.assert_holds(reduce(x, weights=weights), torch.tensor(543210.0))
+
+
 def check_subtotals_are_not_rounded(world):
     floats = torch.tensor([2.0**24, 1, -(2.0**24), 0.5])
     integers = torch.tensor([2**62 + 1, 2**62, 2**62, 2**62, -(2**62), -(2**62), -(2**62), -(2**62)])

@@ -10,7 +10,7 @@ import torch
 
 from cute_vsum import Groups, mean, norm, reduce
 from cute_vsum.runtime import sorting
-from tests import oracle
+from tests import caches, oracle
 from tests.oracle import small_integers
 
 WIDTHS = [1, 3, 32]  # on a GPU, narrow rows go by atomics and wide ones by a sort
@@ -195,15 +195,18 @@ def test_bad_labels_on_the_cpu(error, message, make, width):
         (ValueError, r"shape \(2, 4\)", lambda x, i: reduce(x, x.clone(), by=Groups.from_offsets(i))),
         (ValueError, "out overlaps tensor", lambda x, i: reduce(x, x, by=Groups.from_index(i, 3))),
         (ValueError, "out overlaps index", lambda x, i: reduce(i + 0, i, by=Groups.from_index(i, 3))),
+        (RuntimeError, "tensor has no memory", lambda x, i: reduce(freed(x), by=Groups.from_index(i, 3))),
         (RuntimeError, "index has no memory", lambda x, i: reduce(x, by=Groups.from_index(freed(i), 3))),
     ],
 )
 def test_refusals(device, error, message, call):
     x, index = torch.ones(3, 4, device=device), torch.arange(3, device=device)
-    for _ in range(2):
+    caches.forget()
+    for _ in range(2):  # cold, and then warm
         with pytest.raises(error, match=message):
             call(x, index)
-        assert reduce(x, by=Groups.from_index(index, 3)).sum() == 12
+        for out in (None, x.clone()):
+            assert caches.warm(reduce, x, out, by=Groups.from_index(index, 3)).sum() == 12
 
 
 def freed(tensor):

@@ -1,6 +1,7 @@
 """What a rank holds of DTensors, and which ranks hold the rest."""
 
 from collections.abc import Collection, Sequence
+from math import prod
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ Mesh = Any
 Placement = Any
 
 _USUAL_CLASSES = PLAIN_TYPES | {type(None)}
+MISPLACES_STRIDED_SHARDS = torch.__version__ < "2.13"  # 2.8 does, and those between are unchecked
 
 
 def is_dtensor(value: object) -> bool:
@@ -111,6 +113,7 @@ def beside(operand: Tensor, mesh: Mesh, placements: Sequence[Placement], shape: 
     if not is_dtensor(operand):
         whole = from_local(operand, mesh, replicated(mesh), operand.shape)
     if list(whole.placements) != wanted:
+        _check_can_redistribute(mesh, wanted, operand.shape)
         whole = whole.redistribute(mesh, wanted)
     # Where it is broadcast along a sharded dimension, each rank gets only a part of its gradient.
     gradient_placements = [
@@ -119,6 +122,18 @@ def beside(operand: Tensor, mesh: Mesh, placements: Sequence[Placement], shape: 
     ]
     local: Tensor = whole.to_local(grad_placements=gradient_placements)
     return local
+
+
+def _check_can_redistribute(mesh: Mesh, placements: Sequence[Placement], shape: torch.Size) -> None:
+    dims = [sharded_dim(placement, len(shape)) for placement in placements]
+    for placement, dim in zip(placements, dims, strict=True):
+        if not (MISPLACES_STRIDED_SHARDS and hasattr(placement, "split_factor")) or dim is None:
+            continue
+        if shape[dim] % prod(mesh.size(axis) for axis, own in enumerate(dims) if own == dim):
+            raise ValueError(
+                f"dim {dim} is sharded twice and unevenly, which this torch may redistribute wrongly; "
+                "give where and weights the input's placements, or upgrade to torch 2.13"
+            )
 
 
 def target_of(out: Tensor, mesh: Mesh = None, placements: Sequence[Placement] = ()) -> Tensor:
