@@ -1,8 +1,8 @@
 # %% [markdown]
 # # Quick start
 #
-# `cute_vsum.reduce` stands in for `torch.sum`. CUDA tensors go to its kernels, and CPU tensors get
-# the same contract from NumPy.
+# `cute_vsum.reduce` stands in for `torch.sum`. CUDA tensors go to its kernels. CPU tensors get the same
+# guarantees from NumPy, but not the speed.
 
 # %%
 import torch
@@ -15,9 +15,10 @@ if device == "cpu":
 
 x = torch.randn(4096 if device == "cuda" else 64, 1024, device=device)
 print("total:", cute_vsum.reduce(x))
+print("column sums:", cute_vsum.reduce(x, dim=0)[:3])
 
 # %% [markdown]
-# With `out`, a warm call allocates nothing. `out` may be a view, such as one cell of a log.
+# The second argument is `out`, not `dim`. It may be a view, such as one cell of a log.
 
 # %%
 log = torch.zeros(3, device=device)
@@ -26,7 +27,7 @@ for step in range(3):
 print("log:", log)
 
 # %% [markdown]
-# Any type and any view is read in place. The total is rounded once, so a narrow type loses nothing
+# Every type and view is read in place. The total is rounded once, so a narrow type loses nothing
 # on the way.
 
 # %%
@@ -35,12 +36,20 @@ print("every other column:", cute_vsum.reduce(x[:, ::2]))
 print("bfloat16 into float32:", cute_vsum.reduce(x.bfloat16(), dtype=torch.float32))
 
 # %% [markdown]
-# Masks, weights, means and norms take the same single pass, with no temporary.
+# Masks, weights, means and norms also read their input once, and make no temporary.
 
 # %%
 print("mean of the positives:", cute_vsum.mean(x, where=x > 0))
 print("dot product:", cute_vsum.reduce(x[0], weights=x[1]))
 print("row norms:", cute_vsum.norm(x, dim=-1)[:3])
+print("norm of two tensors as one vector:", cute_vsum.norm([x[0], x[1]]))
+
+# %% [markdown]
+# `by` sums groups of rows, as `index_add_` does, but with the same bits on every run.
+
+# %%
+groups = cute_vsum.Groups.from_index(torch.arange(len(x), device=device) % 3, size=3)
+print("first column of each group's sum:", cute_vsum.reduce(x, by=groups)[:, 0])
 
 # %% [markdown]
 # `precision="exact"` gives the correctly rounded sum, whatever the order or the device.
@@ -50,7 +59,7 @@ hard = torch.tensor([2.0**60, 1, -(2.0**60)], device=device)
 print("torch.sum:", hard.sum().item(), " exact:", cute_vsum.reduce(hard, precision="exact").item())
 
 # %% [markdown]
-# No call waits for the GPU, so any of them can be captured in a CUDA graph.
+# None of these sums waits for the GPU, so each can be captured in a CUDA graph.
 
 # %%
 if device == "cuda":

@@ -1,9 +1,9 @@
 # %% [markdown]
 # # How it works
 #
-# A sum reads each byte once, so memory sets its speed. What is left to win is the few microseconds in
-# which the blocks' partial sums meet. This example looks inside the package; of what it imports, only
-# `reduce` is public.
+# A large sum reads each byte once, so memory sets its speed. Each thread block adds up a part of the input,
+# and what is left to win is in how these partial sums are combined. This example looks inside the package;
+# of what it imports, only `reduce` is public. docs/architecture.md follows a whole call.
 
 # %%
 from functools import partial
@@ -21,13 +21,14 @@ from cute_vsum.plan.tuning import Card
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 if device == "cpu":
-    print("No GPU: this shows the kernels and the plans, and skips the race.")
+    print("No GPU: this shows the kernels and the plans, and skips the timing.")
 
 # %% [markdown]
 # ## The two kernels
 #
-# In the tile kernel each thread loads 16-byte packets into an accumulator, and the block adds its
-# threads' sums. The final-reduce kernel adds the blocks' partials, for `strategy="two_pass"`.
+# In the tile kernel each thread loads 16 bytes at a time and adds them up, and the block adds its threads'
+# sums. The final-reduce kernel adds the blocks' partial sums, for `strategy="two_pass"`. `spec` holds all
+# that is fixed at compile time, such as the types.
 
 # %%
 source = (Path(cute_vsum.__file__).parent / "kernels" / "tile.py").read_text()
@@ -36,7 +37,7 @@ print(source[source.index("@cute.kernel") : source.index("@cute.kernel\ndef repa
 # %% [markdown]
 # ## The plan
 #
-# One binary serves every length. The planner picks the block size and the grid from a table; here is
+# One compiled kernel serves every length. The planner picks the block size and the grid from a table; here is
 # what it does for an H100.
 
 # %%
@@ -54,8 +55,10 @@ for length, grid in zip(lengths, grids, strict=True):
 # ## The strategies
 #
 # - `two_pass` pays for a second launch.
-# - `atomic` adds the partials as they come, so its last bits vary, and each block takes a ticket.
-# - `single_pass` has its last block wait for the partials, each of which is its own ready flag.
+# - `atomic` adds the partial sums as they come, so its last bits vary. Each block also raises a counter,
+#   to learn whether it is the last.
+# - `single_pass`, the default, has its last block wait for the partial sums. They are stored so that none
+#   is zero, and need no counter.
 
 # %%
 strategies = ["single_pass", "two_pass", "atomic"]
@@ -73,11 +76,14 @@ if device == "cuda":
         races.append(measure(calls, "dirty", x, repeats=50))
     for name in races[0]:
         axes.plot(lengths, [times[name] - times["single_pass"] for times in races], ".-", label=name)
-    axes.set(title=torch.cuda.get_device_name(), ylabel="microseconds behind single_pass")
+    axes.set(title=torch.cuda.get_device_name(), ylabel="microseconds more than single_pass takes")
     axes.legend()
 else:
     axes.plot(lengths, [grid.splits for grid in grids], ".-")
-    axes.set(title="The planned grid on an H100", ylabel="blocks", yscale="log")
+    for length, grid in zip(lengths, grids, strict=True):
+        axes.annotate(grid.threads, (length, grid.splits), (-4, 6), textcoords="offset points", ha="right")
+    axes.set(title="The launch planned for an H100, with each block's threads", ylabel="blocks", yscale="log")
+    axes.margins(0.1)
 axes.set(xscale="log", xlabel="float32 elements")
 figure.savefig("strategies.png")
 print("wrote strategies.png")

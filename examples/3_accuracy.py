@@ -35,10 +35,22 @@ for values in ([2.0**30, 1, 1, -(2.0**30)], [2.0**60, 1, 1, -(2.0**60)], [1, 2.0
     print(values, {name: total(x).item() for name, total in sums.items()})
 
 # %% [markdown]
-# ## Error against the condition number
+# ## Products and squares
 #
-# Ordinary values hide among large pairs that cancel. float32 accumulation is soon wrong in every
-# digit, and float64 follows some nine orders of magnitude later.
+# They are taken in float64 too, so a dot product keeps its low bits, and a float32 norm does not overflow
+# on the way to its root.
+
+# %%
+x, y = torch.tensor([[4097.0, -4096], [4097, 4098]], device=device)
+print("dot product:", {"torch": (x * y).sum().item(), "cute_vsum": cute_vsum.reduce(x, weights=y).item()})
+x = torch.tensor([3.0, 4], device=device) * 2.0**70
+print("norm:", {"torch": x.norm().item(), "cute_vsum": cute_vsum.norm(x).item()})
+
+# %% [markdown]
+# ## Correct bits against the condition number
+#
+# Ordinary values hide among large pairs that cancel. A float32 result has 24 bits. Adding in float32 soon
+# gets all of them wrong, and adding in float64 follows some nine orders of magnitude later.
 
 # %%
 torch.manual_seed(0)
@@ -54,10 +66,11 @@ for spread in range(0, 81, 4):
 assert not any(errors["exact"])
 
 figure, axes = plt.subplots(layout="constrained")
-for name, relative_errors in errors.items():
-    axes.plot(conditions, relative_errors, ".-", label=name)
-axes.set_yscale("symlog", linthresh=1e-7)
-axes.set(xscale="log", xlabel="condition number", ylabel="relative error", ylim=(-5e-8, None))
-axes.legend()
+for (name, relative_errors), style in zip(errors.items(), ["s-", "x--", "o-", ".--"], strict=True):
+    correct_bits = (-torch.tensor(relative_errors).log2()).clamp(0, 24)
+    axes.plot(conditions, correct_bits.tolist(), style, label=name, fillstyle="none")
+axes.set(title=f"Sums of {3 * count:,} float32 values, on {device}", xscale="log", yticks=range(0, 25, 4))
+axes.set(xlabel="condition number (more cancels to the right)", ylabel="correct bits of the result")
+axes.legend(loc="center right")
 figure.savefig("accuracy.png")
 print("wrote accuracy.png")

@@ -1,8 +1,8 @@
 # %% [markdown]
 # # A compiled training step
 #
-# A language model's step has two sums: the mean loss over the tokens that count, and the gradient
-# norm. Both go through `torch.compile` without a graph break or a host sync.
+# A language model's step has two sums: the mean loss over the tokens that count, and the gradient norm.
+# Neither waits for the GPU. Example 6 shows the override, for sums in code that you do not edit.
 
 # %%
 import torch
@@ -20,7 +20,8 @@ model = nn.Sequential(nn.Embedding(vocabulary, width), nn.GELU(), nn.Linear(widt
 optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
 
 # %% [markdown]
-# One launch sums the losses, counts the mask and divides.
+# One launch sums the losses, counts the mask and divides. It compiles without a graph break, but Inductor
+# cannot fuse it with the operations around it.
 
 
 # %%
@@ -33,21 +34,8 @@ def mean_loss(tokens, targets, mask):
 
 
 # %% [markdown]
-# The squares of all gradients are summed in one launch, in float64.
-
-
-# %%
-@torch.compile(fullgraph=True)
-def clip(gradients, limit):
-    norm = cute_vsum.norm(gradients)
-    scale = (limit / norm).clamp(max=1)
-    for gradient in gradients:
-        gradient.mul_(scale)
-    return norm
-
-
-# %% [markdown]
-# The task is to predict each token's successor, in sequences of random length.
+# The task is to predict each token's successor, in sequences of random length. `clip_grad_norm_` stands in
+# for torch's, and sums the squares of all gradients in one launch, in float64.
 
 # %%
 history = []
@@ -57,9 +45,18 @@ for step in range(30):
     optimizer.zero_grad()
     loss = mean_loss(tokens, (tokens + 1) % vocabulary, mask)
     loss.backward()
-    norm = clip([parameter.grad for parameter in model.parameters()], 1.0)
+    norm = cute_vsum.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     history.append(loss.detach())
     if step % 10 == 9:
         print(f"step {step + 1}: loss {loss.item():.3f}, gradient norm {norm.item():.3f}")
 assert history[-1] < history[0] / 2
+
+# %% [markdown]
+# `each=True` gives every tensor's own norm, for a log.
+
+# %%
+names, parameters = zip(*model.named_parameters(), strict=True)
+norms = cute_vsum.norm([parameter.grad for parameter in parameters], each=True)
+for name, value in zip(names, norms.tolist(), strict=True):
+    print(f"{name}: gradient norm {value:.4f}")

@@ -1,7 +1,7 @@
 # %% [markdown]
 # # The same bits from any number of ranks
 #
-# A float all-reduce rounds each rank's share, so the total changes with the world size. An `ExactSum`
+# A float all-reduce rounds each rank's share, so the total changes with the world size. An exact sum
 # sends integers, and rounds once at the end. Run this as it is, or on real ranks:
 #
 #     torchrun --nproc-per-node=3 examples/5_any_number_of_ranks.py
@@ -12,6 +12,8 @@ import os
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import cute_vsum
 
@@ -29,7 +31,8 @@ truth = math.fsum(data.tolist())
 # %% [markdown]
 # ## In one process
 #
-# `merge` does what the all-reduce does, so one process can play any number of ranks.
+# An `ExactSum` is a running total. Its `merge` does what the all-reduce does, so one process can play any
+# number of ranks.
 
 # %%
 for world_size in (1, 2, 3, 8, 64):
@@ -43,16 +46,22 @@ for world_size in (1, 2, 3, 8, 64):
 
 # %% [markdown]
 # ## Across processes
+#
+# Each rank adds its shard to an `ExactSum`, and all-reduces that. Given a DTensor, `reduce` does both steps.
 
 # %%
 if "RANK" in os.environ:
     if gpus:
         torch.cuda.set_device(device)
-    # NCCL needs a GPU for each rank.
-    dist.init_process_group("nccl" if gpus >= int(os.environ["LOCAL_WORLD_SIZE"]) else "gloo")
+    has_own_gpu = gpus >= int(os.environ["LOCAL_WORLD_SIZE"])  # as NCCL needs
+    dist.init_process_group("nccl" if has_own_gpu else "cpu:gloo,cuda:gloo")
     shard = data.tensor_split(dist.get_world_size())[dist.get_rank()].to(device)
     total = cute_vsum.ExactSum(device).add(shard).all_reduce()
     assert total.result().item() == truth
+
+    mesh = init_device_mesh("cuda" if gpus else "cpu", (dist.get_world_size(),))
+    sharded = distribute_tensor(data.to(device), mesh, [Shard(0)], src_data_rank=None)
+    assert cute_vsum.reduce(sharded, precision="exact", dtype=torch.float64).item() == truth
     say(f"{dist.get_world_size()} ranks agree with math.fsum: {truth.hex()}")
     dist.destroy_process_group()
 else:
