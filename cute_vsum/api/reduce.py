@@ -35,7 +35,7 @@ def reduce(
             promoted type of the tensor and any weights.
         precision: "high" accumulates in float64 and rounds once. "fast" accumulates in float32.
             "exact" gives the correctly rounded real-number sum, the same on every device.
-        strategy: How the blocks of a total meet. All but "atomic" give the same bits on every run.
+        strategy: How a total's thread blocks combine their sums. All but "atomic" are repeatable.
         transform: Sum absolute values or squares, taken after widening.
         where: A bool tensor that broadcasts to the input. A position where it is False adds nothing and
             gets a zero gradient, whatever it holds.

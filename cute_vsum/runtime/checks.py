@@ -29,7 +29,7 @@ def check_tensor(tensor: object, name: str) -> None:
     if tensor.is_nested or tensor.layout != torch.strided:
         kind = "nested" if tensor.is_nested else f"in layout {tensor.layout}"
         raise TypeError(
-            f"{name} is {kind}, and only dense tensors are supported; use .values() or .to_dense()"
+            f"{name} is {kind}, and only strided tensors are supported; use .values() or .to_dense()"
         )
     if tensor.dtype not in NAMES:
         raise TypeError(
@@ -270,7 +270,8 @@ def _check_term(name: str, options: Options, element: str, weight: str | None = 
         )
     if options.precision == "exact" and not Term(element, options.transform, weight).can_be_exact:
         operands = f"{name} is {element}" + (f" and weights are {weight}" if weight else "")
+        advice = "multiply first, and add the result" if options.sink == "state" else "use precision='high'"
         raise ValueError(
             f"{operands}, and exact squares and products are allowed for integers and for floats of up to "
-            "32 bits; use precision='high'"
+            f"32 bits; {advice}"
         )

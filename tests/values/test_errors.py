@@ -30,7 +30,7 @@ def in_inference_mode(x):
 BAD_TENSORS = [
     (TypeError, "must be a torch.Tensor, not float; see torch.as_tensor", lambda x: 1.0),
     (TypeError, "not ndarray; see torch.from_dlpack", lambda x: np.ones(x.shape)),
-    (TypeError, "only dense", lambda x: x.to_sparse()),
+    (TypeError, "only strided", lambda x: x.to_sparse()),
     (TypeError, "is nested", lambda x: as_nested_tensor([x], layout=torch.jagged)),
     (TypeError, "is nested", lambda x: as_nested_tensor([x])),
     (TypeError, "unsupported dtype", lambda x: x.new_empty(x.shape, dtype=torch.float8_e4m3fnuz)),

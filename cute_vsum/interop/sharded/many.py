@@ -126,7 +126,7 @@ def _each(options: Options, dtype: torch.dtype, found: Sequence[Share], device: 
 
 
 def _met_states(
-    options: Options, dtype: torch.dtype, sublists: Sequence[Sequence[Tensor]], groups: ranks.Groups
+    options: Options, dtype: torch.dtype, sublists: Sequence[Sequence[Tensor]], groups: ranks.RankGrid
 ) -> Tensor:
     """Return the states of each sublist, added over the ranks."""
     totals = states.zero(sublists[0][0].device, len(sublists), 1 + dtype.is_complex)

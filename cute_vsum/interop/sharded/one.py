@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from cute_vsum.interop import operators
 from cute_vsum.interop.sharded import ranks, shards, sinks, subtotals
-from cute_vsum.interop.sharded.ranks import Groups
+from cute_vsum.interop.sharded.ranks import RankGrid
 from cute_vsum.interop.sharded.shards import DTensor, Mesh, Placement
 from cute_vsum.runtime import checks, states
 from cute_vsum.runtime.options import Options
@@ -96,7 +96,7 @@ def _check_can_meet(
 
 
 def _across_ranks(
-    options: Options, own: Sequence[Tensor], groups: Groups, count: int, is_total: bool
+    options: Options, own: Sequence[Tensor], groups: RankGrid, count: int, is_total: bool
 ) -> Tensor:
     assert options.dtype is not None
     types = [operand.dtype for operand in own[: 1 + options.weighted]]
@@ -109,7 +109,7 @@ def _across_ranks(
 
 
 def _from_states(
-    options: Options, dtype: torch.dtype, own: Sequence[Tensor], groups: Groups, count: int
+    options: Options, dtype: torch.dtype, own: Sequence[Tensor], groups: RankGrid, count: int
 ) -> Tensor:
     sums, parts = _sums_behind(options, own), 1 + dtype.is_complex
     totals = states.zero(own[0].device, parts + len(sums) - 1)
@@ -120,7 +120,7 @@ def _from_states(
 
 
 def _from_subtotals(
-    options: Options, dtype: torch.dtype, own: Sequence[Tensor], groups: Groups, count: int
+    options: Options, dtype: torch.dtype, own: Sequence[Tensor], groups: RankGrid, count: int
 ) -> Tensor:
     if options.sink == "mean" and options.weighted and own[1].requires_grad and torch.is_grad_enabled():
         return _mean_with_learned_weights(options, dtype, own, groups, count)
@@ -135,7 +135,7 @@ def _from_subtotals(
 
 
 def _mean_with_learned_weights(
-    options: Options, dtype: torch.dtype, own: Sequence[Tensor], groups: Groups, count: int
+    options: Options, dtype: torch.dtype, own: Sequence[Tensor], groups: RankGrid, count: int
 ) -> Tensor:
     """The divisors meet first, to mask the empty outputs. Their zero gradient times a NaN would be NaN."""
     own = [own[0], own[1].double(), *own[2:]]  # their gradient is a difference, which must not be narrow

@@ -13,7 +13,7 @@ from cute_vsum.interop.sharded import sinks
 from cute_vsum.runtime import states
 
 Group: TypeAlias = "dist.ProcessGroup"
-Groups: TypeAlias = Sequence[Group]  # the axes of a grid of ranks
+RankGrid: TypeAlias = Sequence[Group]  # the axes of a grid of ranks
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -43,14 +43,14 @@ def checked_group(group: object) -> Group:
     return group
 
 
-def add_states(own: Tensor, groups: Groups) -> None:
+def add_states(own: Tensor, groups: RankGrid) -> None:
     """Replace exact states with their sums over the ranks."""
     for group in groups:
         _add_words(own, group)
         states.normalize(own)
 
 
-def gather(own: Tensor, groups: Groups) -> Tensor:
+def gather(own: Tensor, groups: RankGrid) -> Tensor:
     """Join the ranks' tensors along dimension 0. Their elements are of 8 or 16 bytes."""
     for group in groups:
         slots = own.new_zeros((group.size(), *own.shape))
@@ -60,7 +60,7 @@ def gather(own: Tensor, groups: Groups) -> Tensor:
     return own
 
 
-def total(subtotals: Tensor, groups: Groups, dtype: torch.dtype) -> Tensor:
+def total(subtotals: Tensor, groups: RankGrid, dtype: torch.dtype) -> Tensor:
     """Add along dimension 0 and over the ranks, exactly and so alike on each, and round once."""
     result: Tensor = _Total.apply(subtotals, groups, dtype)
     return result
@@ -76,7 +76,7 @@ def _add_words(words: Tensor, group: Group) -> None:
 
 class _Total(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, subtotals: Tensor, groups: Groups, dtype: torch.dtype) -> Tensor:
+    def forward(ctx: Any, subtotals: Tensor, groups: RankGrid, dtype: torch.dtype) -> Tensor:
         ctx.facts = groups, subtotals.shape, subtotals.dtype
         step = max(MAX_GATHERED // (len(subtotals) * prod(group.size() for group in groups)), 1)
         if subtotals[0].numel() <= step:
@@ -96,7 +96,7 @@ class _Spread(torch.autograd.Function):
     """Each rank goes on to its own use of a replicated value, so their derivatives must be added."""
 
     @staticmethod
-    def forward(ctx: Any, value: Tensor, groups: Groups) -> Tensor:
+    def forward(ctx: Any, value: Tensor, groups: RankGrid) -> Tensor:
         ctx.groups = groups
         return value.view_as(value)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_vsum.interop.sharded.ranks import Groups
+from cute_vsum.interop.sharded.ranks import RankGrid
 from cute_vsum.plan.layout import contiguous_strides
 from cute_vsum.runtime import memory
 from cute_vsum.support.torch_private import PLAIN_TYPES
@@ -53,7 +53,7 @@ def sharded_dim(placement: Placement, rank: int) -> int | None:
     return None if placement.is_replicate() or placement.is_partial() else placement.dim % rank
 
 
-def groups_along(mesh: Mesh, placements: Sequence[Placement], rank: int, dims: Collection[int]) -> Groups:
+def groups_along(mesh: Mesh, placements: Sequence[Placement], rank: int, dims: Collection[int]) -> RankGrid:
     """Return the groups whose ranks hold different parts of these dimensions."""
     return [
         mesh.get_group(axis)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cute_vsum.interop.sharded import shards
 from cute_vsum.interop.sharded.kinds import Kind
-from cute_vsum.interop.sharded.ranks import Group, Groups
+from cute_vsum.interop.sharded.ranks import Group, RankGrid
 from cute_vsum.interop.sharded.shards import Mesh
 
 
@@ -18,7 +18,7 @@ class Share(NamedTuple):
     """This rank's parts of some tensors: all on one device, and all of integers or none."""
 
     mesh: Mesh  # None for plain tensors
-    groups: Groups  # whose ranks hold the other parts
+    groups: RankGrid  # whose ranks hold the other parts
     positions: list[int]
     tensors: list[Tensor]
     counts: bool = True  # or else this rank only joins its collectives
@@ -64,7 +64,7 @@ def _split(tensors: Sequence[Tensor], kinds: Sequence[Kind]) -> list[Share]:
     found: dict[Hashable, Share] = {}
     for kind in kinds:
         mesh, placements, positions, own = kind
-        groups: Groups = ()
+        groups: RankGrid = ()
         if mesh is not None and shards.is_member(mesh):
             rank = own[0].dim()
             groups = tuple(shards.groups_along(mesh, placements, rank, range(rank)))
