@@ -13,6 +13,7 @@ from cute_vsum.runtime import call, checks, lists
 from cute_vsum.runtime.options import Options
 
 _UNROUNDED_ORDERS = (0, inf, -inf)  # a count, a maximum and a minimum
+_ALIGNMENT = 16  # bytes, which Inductor asserts of every result of an operator that it calls
 
 
 def norm(
@@ -47,7 +48,8 @@ def foreach_norm(
     if order in _UNROUNDED_ORDERS or not is_uniform or tensors[0].is_complex():
         return None  # for a mixed or complex list torch calls `norm` on each tensor
     norms, _ = lists.run(_options(precision, tensors[0], order, dtype)._replace(form="each"), tensors)
-    return list(norms.unbind())
+    spaced = norms.new_empty(len(tensors), _ALIGNMENT // norms.element_size())[:, 0]
+    return list(spaced.copy_(norms).unbind())
 
 
 def _has_single_terms(tensor: Tensor, dims: tuple[int, ...] | None) -> bool:

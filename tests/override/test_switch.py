@@ -203,6 +203,14 @@ def test_torch_compile_does_not_trace_the_kernels(override, tie):
     assert len(graphs) == 1
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_norms_of_a_list_are_aligned_for_inductor(override, device, dtype):
+    tensors = [torch.ones(n * n, device=device, dtype=dtype) for n in range(1, 4)]
+    with override(strict=True):
+        norms = torch._foreach_norm(tensors)
+    assert [(norm.item(), norm.data_ptr() % 16) for norm in norms] == [(1, 0), (2, 0), (3, 0)]
+
+
 def test_direct_calls_are_not_counted(override, tie):
     with override(precision="exact") as counts:
         assert cute_vsum.reduce(tie).item() == 1
