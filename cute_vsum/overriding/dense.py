@@ -9,6 +9,7 @@ from cute_vsum.overriding import rules
 from cute_vsum.overriding.rules import FLOATS, INEXACT, INTEGERS, require, require_type
 from cute_vsum.runtime import call
 from cute_vsum.runtime.options import Options
+from cute_vsum.support.torch_private import is_zero_tensor
 
 _RESULTS: Final = INEXACT | INTEGERS
 _INPUTS: Final = _RESULTS | {torch.bool}
@@ -66,11 +67,14 @@ def nansum(
 def dot(precision: str, tensor: Tensor, other: Tensor) -> Tensor | None:
     if not (rules.is_inexact(tensor) and tensor.numel()):
         return None
+    if is_zero_tensor(tensor) or is_zero_tensor(other):
+        return None  # forward mode's missing tangent, whose product even with an infinity is zero
     require_type(tensor.dtype, INEXACT)
     rules.require_alike(tensor, other)
     require(tensor.dim() == 1 and tensor.shape == other.shape, "these are not two vectors of one length")
     if not tensor.is_complex():
         return call.run(Options(None, False, tensor.dtype, precision, weighted=True), (tensor, other))[0]
+    other = other.resolve_conj()  # under a dispatch mode, torch would ignore the lazy sign of its `imag`
     # Weights are real, so each part of the result is a real dot product of twice the length.
     factors = torch.stack([other.real, -other.imag, other.imag, other.real], 1).view(-1, 2, 2)
     parts = torch.view_as_real(tensor.resolve_conj())[:, None].expand_as(factors)

@@ -6,7 +6,9 @@ from fractions import Fraction
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.nn.functional import embedding
+from torch.utils.flop_counter import FlopCounterMode
 
 from cute_vsum.overriding import kept_sorts, rows
 from cute_vsum.runtime import sorting
@@ -105,6 +107,20 @@ def test_complex_dot_products_and_norms(override, device):
     assert dot.item() == sum(a * b.conjugate() for a, b in zip(x.tolist(), y.tolist(), strict=True))
     squares = torch.view_as_real(x.cpu()).view(5, 10, 2).double().square().sum((0, 2))
     assert norm.tolist() == [squares.sqrt().float().tolist()]
+
+
+def test_a_conjugate_keeps_its_sign_under_a_dispatch_mode(override, device):
+    x, y = torch.tensor([[1 + 2j], [3 + 5j]], device=device)
+    with override(strict=True), FlopCounterMode(display=False):
+        dots = x.dot(y.conj()), x.conj().dot(y), x.conj().dot(y.conj())
+    assert [dot.item() for dot in dots] == [13 + 1j, 13 - 1j, -7 - 11j]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_a_missing_tangent_adds_nothing_to_a_dot_product(override, device, dtype):
+    x, ones = torch.tensor([[math.inf, 1], [1, 1]], device=device, dtype=dtype)
+    with override(strict=True), forward_ad.dual_level():
+        assert forward_ad.unpack_dual(forward_ad.make_dual(x, ones).dot(ones)).tangent.item() == 2
 
 
 def test_dtype_converts_the_input_first(override, device):
