@@ -29,7 +29,7 @@ def norm(
         return None
     dims = rules.dims_of(tensor, dim)
     options = _options(precision, tensor, 2 if order is None else order, dtype, dims, keepdim)
-    if tensor.dtype == torch.float64 and _has_single_terms(tensor, dims):
+    if tensor.dtype in (torch.float64, torch.complex128) and _has_single_terms(tensor, dims):
         return None  # torch takes their magnitudes, where our squares could overflow
     if not tensor.is_complex():
         return call.run(options, (tensor,))[0]

@@ -132,8 +132,9 @@ def test_dtype_converts_the_input_first(override, device):
         assert x.sum(dtype=torch.bool).item() is True
 
 
-def test_the_norm_of_one_element_does_not_overflow(override, device):
-    x = torch.tensor([[-1e200], [1e-200]], dtype=torch.float64, device=device)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+def test_the_norm_of_one_element_does_not_overflow(override, device, dtype):
+    x = torch.tensor([[-1e200], [1e-200]], dtype=dtype, device=device)
     with override(strict=True):
         assert torch.linalg.vector_norm(x, dim=1).tolist() == [1e200, 1e-200]
 
