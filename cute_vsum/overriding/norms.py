@@ -45,8 +45,8 @@ def foreach_norm(
     precision: str, tensors: list[Tensor], order: float = 2, dtype: torch.dtype | None = None
 ) -> list[Tensor] | None:
     is_uniform = len(set(map(attrgetter("dtype", "device"), tensors))) == 1
-    if order in _UNROUNDED_ORDERS or not is_uniform or tensors[0].is_complex():
-        return None  # for a mixed or complex list torch calls `norm` on each tensor
+    if order not in NORMS or not is_uniform or tensors[0].is_complex():
+        return None  # unless the order rounds no sum, torch then calls `norm` on each tensor
     norms, _ = lists.run(_options(precision, tensors[0], order, dtype)._replace(form="each"), tensors)
     spaced = norms.new_empty(len(tensors), _ALIGNMENT // norms.element_size())[:, 0]
     return list(spaced.copy_(norms).unbind())

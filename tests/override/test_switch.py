@@ -109,6 +109,12 @@ def test_the_table(override, device):
     ]
 
 
+def test_a_list_of_another_order_is_counted_once(override, device):
+    with override() as counts:
+        torch._foreach_norm(list(torch.ones(2, 4, device=device)), 3)
+    assert counts.handed_back == {"norm": {"the order is neither 1 nor 2": 2}}
+
+
 def test_what_the_runtime_refuses_is_handed_back(override, device):
     x = torch.full((4,), 1.5, dtype=torch.float64, device=device)
     with override(precision="exact") as counts:
