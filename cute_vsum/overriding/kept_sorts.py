@@ -29,7 +29,7 @@ def sorts_of(index: Tensor, rows: int, size: int) -> Sorts | None:
     if index.is_cuda and current_stream(index.get_device()) != DEFAULT_STREAM:
         return None
     views, version = _kept.setdefault(index.untyped_storage(), {}), version_of(index)
-    key = index.storage_offset(), index.dtype, rows, size
+    key = index.storage_offset(), index.stride(), index.dtype, rows, size
     known = views.get(key)
     if known is None or known[0] != version:
         if len(views) >= MAX_KEPT_SORTS:

@@ -309,6 +309,14 @@ def sorts(monkeypatch):
     return made
 
 
+def test_views_that_start_together_keep_their_own_sorts(device, sorts):
+    index = torch.zeros(2 * ROWS, dtype=torch.int64, device=device)
+    first, other, again = (
+        kept_sorts.sorts_of(view, ROWS, GROUPS) for view in (index[:ROWS], index[::2], index[:ROWS])
+    )
+    assert first is again is not other
+
+
 def test_a_kept_sort_is_never_stale(override, device, sorts):
     edges, source = torch.randint(GROUPS, (2, ROWS), device=device), small_integers(ROWS, 32).to(device)
 
