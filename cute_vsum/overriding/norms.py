@@ -13,6 +13,7 @@ from cute_vsum.runtime import call, checks, lists
 from cute_vsum.runtime.options import Options
 
 _UNROUNDED_ORDERS = (0, inf, -inf)  # a count, a maximum and a minimum
+_ALIGNMENT = 16  # bytes, which Inductor asserts of every result of an operator that it calls
 
 
 def norm(
@@ -28,7 +29,7 @@ def norm(
         return None
     dims = rules.dims_of(tensor, dim)
     options = _options(precision, tensor, 2 if order is None else order, dtype, dims, keepdim)
-    if tensor.dtype == torch.float64 and _has_single_terms(tensor, dims):
+    if tensor.dtype in (torch.float64, torch.complex128) and _has_single_terms(tensor, dims):
         return None  # torch takes their magnitudes, where our squares could overflow
     if not tensor.is_complex():
         return call.run(options, (tensor,))[0]
@@ -44,10 +45,11 @@ def foreach_norm(
     precision: str, tensors: list[Tensor], order: float = 2, dtype: torch.dtype | None = None
 ) -> list[Tensor] | None:
     is_uniform = len(set(map(attrgetter("dtype", "device"), tensors))) == 1
-    if order in _UNROUNDED_ORDERS or not is_uniform or tensors[0].is_complex():
-        return None  # for a mixed or complex list torch calls `norm` on each tensor
+    if order not in NORMS or not is_uniform or tensors[0].is_complex():
+        return None  # unless the order rounds no sum, torch then calls `norm` on each tensor
     norms, _ = lists.run(_options(precision, tensors[0], order, dtype)._replace(form="each"), tensors)
-    return list(norms.unbind())
+    spaced = norms.new_empty(len(tensors), _ALIGNMENT // norms.element_size())[:, 0]
+    return list(spaced.copy_(norms).unbind())
 
 
 def _has_single_terms(tensor: Tensor, dims: tuple[int, ...] | None) -> bool:

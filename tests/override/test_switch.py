@@ -109,6 +109,12 @@ def test_the_table(override, device):
     ]
 
 
+def test_a_list_of_another_order_is_counted_once(override, device):
+    with override() as counts:
+        torch._foreach_norm(list(torch.ones(2, 4, device=device)), 3)
+    assert counts.handed_back == {"norm": {"the order is neither 1 nor 2": 2}}
+
+
 def test_what_the_runtime_refuses_is_handed_back(override, device):
     x = torch.full((4,), 1.5, dtype=torch.float64, device=device)
     with override(precision="exact") as counts:
@@ -201,6 +207,14 @@ def test_torch_compile_does_not_trace_the_kernels(override, tie):
     with override(precision="exact", strict=True):
         assert step(tie).item() > 1
     assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_norms_of_a_list_are_aligned_for_inductor(override, device, dtype):
+    tensors = [torch.ones(n * n, device=device, dtype=dtype) for n in range(1, 4)]
+    with override(strict=True):
+        norms = torch._foreach_norm(tensors)
+    assert [(norm.item(), norm.data_ptr() % 16) for norm in norms] == [(1, 0), (2, 0), (3, 0)]
 
 
 def test_direct_calls_are_not_counted(override, tie):

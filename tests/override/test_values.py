@@ -6,7 +6,9 @@ from fractions import Fraction
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.nn.functional import embedding
+from torch.utils.flop_counter import FlopCounterMode
 
 from cute_vsum.overriding import kept_sorts, rows
 from cute_vsum.runtime import sorting
@@ -107,6 +109,20 @@ def test_complex_dot_products_and_norms(override, device):
     assert norm.tolist() == [squares.sqrt().float().tolist()]
 
 
+def test_a_conjugate_keeps_its_sign_under_a_dispatch_mode(override, device):
+    x, y = torch.tensor([[1 + 2j], [3 + 5j]], device=device)
+    with override(strict=True), FlopCounterMode(display=False):
+        dots = x.dot(y.conj()), x.conj().dot(y), x.conj().dot(y.conj())
+    assert [dot.item() for dot in dots] == [13 + 1j, 13 - 1j, -7 - 11j]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_a_missing_tangent_adds_nothing_to_a_dot_product(override, device, dtype):
+    x, ones = torch.tensor([[math.inf, 1], [1, 1]], device=device, dtype=dtype)
+    with override(strict=True), forward_ad.dual_level():
+        assert forward_ad.unpack_dual(forward_ad.make_dual(x, ones).dot(ones)).tangent.item() == 2
+
+
 def test_dtype_converts_the_input_first(override, device):
     x = torch.tensor([0.75, 0.75, 1.5], device=device)
     with override(strict=True):
@@ -116,8 +132,9 @@ def test_dtype_converts_the_input_first(override, device):
         assert x.sum(dtype=torch.bool).item() is True
 
 
-def test_the_norm_of_one_element_does_not_overflow(override, device):
-    x = torch.tensor([[-1e200], [1e-200]], dtype=torch.float64, device=device)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+def test_the_norm_of_one_element_does_not_overflow(override, device, dtype):
+    x = torch.tensor([[-1e200], [1e-200]], dtype=dtype, device=device)
     with override(strict=True):
         assert torch.linalg.vector_norm(x, dim=1).tolist() == [1e200, 1e-200]
 
@@ -290,6 +307,14 @@ def sorts(monkeypatch):
     monkeypatch.setattr(kept_sorts, "MOST_SHORT_SORT_ROWS", 0)
     monkeypatch.setattr(sorting, "sort", lambda index, size: made.append(size) or sort(index, size))
     return made
+
+
+def test_views_that_start_together_keep_their_own_sorts(device, sorts):
+    index = torch.zeros(2 * ROWS, dtype=torch.int64, device=device)
+    first, other, again = (
+        kept_sorts.sorts_of(view, ROWS, GROUPS) for view in (index[:ROWS], index[::2], index[:ROWS])
+    )
+    assert first is again is not other
 
 
 def test_a_kept_sort_is_never_stale(override, device, sorts):
