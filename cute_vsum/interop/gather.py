@@ -51,12 +51,8 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         options = Options((ctx.dim,), dtype=gradient.dtype, precision=ctx.precision)
-        return (
-            operators.call(options.grouped(Grouping(ctx.saved_tensors[0], ctx.size)), [gradient])[0],
-            None,
-            None,
-            None,
-        )
+        by = Grouping(ctx.saved_tensors[0], ctx.size)
+        return operators.call(options.grouped(by), [gradient])[0], None, None, None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:

@@ -6,7 +6,8 @@ from torch import Tensor
 from cute_vsum.overriding import rules
 from cute_vsum.overriding.by_index import sum_groups, without_negatives
 from cute_vsum.overriding.rows import Combination, update_rows
-from cute_vsum.overriding.rules import FLOATS, INDEX_TYPES, INTEGERS, require, require_type
+from cute_vsum.overriding.rules import FLOATS, INTEGERS, require, require_type
+from cute_vsum.runtime.checks import LABEL_TYPES
 from cute_vsum.runtime.options import Grouping
 
 
@@ -32,7 +33,7 @@ def bincount(precision: str, bins: Tensor, weights: Tensor | None = None, least:
     require(bins.dim() == 1 and weights.shape == bins.shape, "these are not two vectors of one length")
     lowest, highest = torch.stack(bins.aminmax()).tolist()  # torch waits here too, for the result's length
     require(min(lowest, least) >= 0, "a bin or minlength is negative")
-    by = Grouping(bins if bins.dtype in INDEX_TYPES else bins.int(), max(highest + 1, least))
+    by = Grouping(bins if bins.dtype in LABEL_TYPES else bins.int(), max(highest + 1, least))
     return sum_groups(weights if weights.dtype == torch.float32 else weights.double(), 0, by, precision)
 
 

@@ -8,10 +8,11 @@ from typing import Final
 import torch
 from torch import Tensor
 
+from cute_vsum.runtime.checks import LABEL_TYPES
+
 FLOATS: Final = frozenset((torch.float64, torch.float32, torch.float16, torch.bfloat16))
 INEXACT: Final = FLOATS | {torch.complex64, torch.complex128}
 INTEGERS: Final = frozenset((torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64))
-INDEX_TYPES: Final = (torch.int32, torch.int64)
 MOST_DIMS: Final = 64  # that torch reduces
 
 
@@ -30,7 +31,7 @@ def require_alike(tensor: Tensor, other: Tensor) -> None:
 
 
 def require_index(index: Tensor, tensor: Tensor) -> None:
-    require(index.dtype in INDEX_TYPES, "the index is neither int32 nor int64")
+    require(index.dtype in LABEL_TYPES, "the index is neither int32 nor int64")
     require(index.device == tensor.device, "the index is on another device")
 
 

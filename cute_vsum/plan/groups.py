@@ -28,14 +28,15 @@ MOST_SORTED: Final = 2**30  # rows or groups, which a sort counts in 32 bits
 LOG_WARP_THREADS: Final = 5
 SORT_BLOCK_BUCKETS: Final = 512
 
-# Measured on an NVIDIA H100 80GB HBM3, and used on every card.
+# From times on an NVIDIA H100 80GB HBM3, and used on every card.
 SEGMENT_THREADS = 128
 THIN_BLOCKS_PER_MULTIPROCESSOR = 96
 SCATTER_THREADS_PER_MULTIPROCESSOR = 1024
 MOST_SHORT_SORT_ROWS = 2**17
 SHORT_SORT_BLOCKS = 64  # if they have room for the buckets
 MOST_SCATTERED_COLUMNS = 8
-TABLE_BYTES_WORTH_A_SORT = 32 * MIB  # and as many again for each row as the next line says
+# A sort takes as long as a table of so many bytes, and of so many more for each row.
+TABLE_BYTES_WORTH_A_SORT = 32 * MIB
 TABLE_BYTES_WORTH_A_ROW = 96
 
 

@@ -15,6 +15,7 @@ from cute_vsum.support.torch_private import may_be_dual, may_hold, must_hold
 DTYPES: Final[dict[str, torch.dtype]] = {name: getattr(torch, name) for name in dtypes.TYPES}
 NAMES: Final = {dtype: name for name, dtype in DTYPES.items()}
 COMPLEX: Final = frozenset(dtype for dtype in NAMES if dtype.is_complex)
+LABEL_TYPES: Final = (torch.int32, torch.int64)  # of offsets, or an index
 
 
 def operand_names(options: Options, count: int = 0) -> list[str]:
@@ -85,7 +86,7 @@ def check_broadcast(name: str, shape: Sequence[int], target: Sequence[int]) -> N
 def check_labels(by: Grouping) -> None:
     labels, name = by.labels, by.name
     check_tensor(labels, name)
-    if labels.dtype not in (torch.int32, torch.int64):
+    if labels.dtype not in LABEL_TYPES:
         raise TypeError(f"{name} must be int32 or int64, not {labels.dtype}; use .long()")
     if labels.dim() != 1:
         raise ValueError(

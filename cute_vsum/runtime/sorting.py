@@ -14,7 +14,7 @@ from cute_vsum.runtime.options import Grouping, Sorted
 from cute_vsum.runtime.recipe import allocator_of
 from cute_vsum.support.torch_private import version_of
 
-MAX_KEPT_SORTS = 8  # for one Groups
+MAX_KEPT_SORTS = 8  # for one index
 SEARCHED_AT_ONCE = 2**20  # groups
 KEY_TYPES = torch.int8, torch.int16, torch.int32, torch.int64
 
@@ -54,7 +54,7 @@ def sorted_index(by: Grouping) -> Sorted:
     if kept is None or place is None or index.is_inference():  # such a tensor counts no write
         return sort(index, by.size)
     stamp, known = (version_of(index), index.shape, by.size), kept.get(place)
-    if known is not None and known.stamp == stamp and _is_made_current(known, index.resolve_neg()):
+    if known is not None and known.stamp == stamp and _refresh(known, index.resolve_neg()):
         found: Sorted = known.sorted
         return found
     if known is not None or len(kept) >= MAX_KEPT_SORTS:
@@ -76,8 +76,11 @@ def _copy_of(index: Tensor, new: Sorted) -> Tensor:
     return buckets
 
 
-def _is_made_current(known: Kept, index: Tensor) -> bool:
-    """Collectives and graph replays write uncounted. A GPU must find that out, and sort again, by itself."""
+def _refresh(known: Kept, index: Tensor) -> bool:
+    """Collectives and graph replays write uncounted. A GPU finds that out, and sorts again, by itself.
+
+    Tell whether the kept sort can be used.
+    """
     if not index.is_cuda:
         return torch.equal(known.copy, index)
     launcher.sort_index("refresh_sort", described(index), *known.sorted, known.copy)

@@ -80,10 +80,8 @@ def groups_kernel(spec: Constexpr[KernelSpec], tree: Tree, deal: Deal, target: T
         # Other blocks wait only when they come to a node. This one keeps the launches ending in order.
         control.wait_for_earlier_launch(spec.arch)
         if cutlass.const_expr(spec.mapping == "sorted"):
-            last = _offset(spec, tree, deal.groups)
-            control.fail_unless(
-                (cute.arch.thread_idx()[0] > 0) | (Int64(last) == Int64(tree.rows)), BAD_INDEX
-            )
+            has_every_row = Int64(_offset(spec, tree, deal.groups)) == Int64(tree.rows)
+            control.fail_unless(has_every_row | (cute.arch.thread_idx()[0] > 0), BAD_INDEX)
 
 
 def _describe(spec: KernelSpec, given: Arguments) -> tuple[Tree, Deal]:
@@ -115,11 +113,9 @@ def _has_work(spec: KernelSpec, scratch: Int64) -> Boolean:
 
 def _simplified(spec: KernelSpec, deal: Deal) -> Deal:
     """Where every lane has a column of its own, constants spare many registers."""
-    return (
-        deal._replace(log_lanes=Int32(LOG_WARP_THREADS), log_members=Int32(0))
-        if spec.finish == "alone"
-        else deal
-    )
+    if spec.finish != "alone":
+        return deal
+    return deal._replace(log_lanes=Int32(LOG_WARP_THREADS), log_members=Int32(0))
 
 
 @cute.jit
@@ -225,9 +221,8 @@ def _sum_group(
     is_wanted &= cutlass.not_(is_long)
     target = target._replace(count=Float64(end - begin))
     if cutlass.const_expr(spec.is_thin and not (spec.is_fixed_point or spec.problem.sums_divisor)):
-        if (
-            is_wanted & (begin == end) & (team.member == 0)
-        ):  # where most groups are empty, this is most of the work
+        # Where most groups are empty, this is most of the work.
+        if is_wanted & (begin == end) & (team.member == 0):
             _deliver(spec, registers.start(spec), target, output, tree.operands.output_item_stride)
         is_wanted &= begin < end
     if cute.arch.vote_any_sync(is_wanted):
@@ -244,11 +239,8 @@ def _rows_of(
     begin, end = (_offset(spec, tree, cutlass.min(position, deal.groups)) for position in (group, group + 1))
     is_sound &= (begin >= 0) & (begin <= end) & (Int64(end) <= Int64(tree.rows))
     dtype = tree.rows.dtype
-    return (
-        dtype(select_(is_sound, dtype(begin), dtype(0))),
-        dtype(select_(is_sound, dtype(end), dtype(0))),
-        is_sound,
-    )
+    begin, end = (dtype(select_(is_sound, dtype(offset), dtype(0))) for offset in (begin, end))
+    return begin, end, is_sound
 
 
 def _deliver(spec: KernelSpec, state: Any, target: Target, output: Int64, stride: Int64) -> None:
