@@ -1,5 +1,6 @@
 """Turning the override on and off, its counts, and torch's modes around it."""
 
+import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -45,6 +46,15 @@ def test_the_innermost_sets_the_options_and_all_count(override, tie):
             assert not is_exact(tie)
         assert is_exact(tie)
     assert (outer.taken, inner.taken) == ({"sum": 4}, {"sum": 3})
+
+
+def test_a_copy_nests_and_counts_for_itself(override, tie):
+    with override() as original:
+        tie.sum()
+        with copy.deepcopy(original) as copied:
+            tie.sum()
+        tie.sum()
+    assert (original.taken, copied.taken) == ({"sum": 3}, {"sum": 2})
 
 
 def test_as_a_decorator(override, tie):
