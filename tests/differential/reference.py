@@ -133,8 +133,14 @@ def _summed(case, tensor):
     if not case.by:
         return tensor.sum(case.options["dim"], keepdim=case.options["keepdim"])
     (dim,), size = summed_dims(case), case.by.size
-    totals = tensor.new_zeros(*tensor.shape[:dim], size + 1, *tensor.shape[dim + 1 :])
-    return totals.index_add(dim, (case.by.groups % (size + 1)).to(tensor.device), tensor).narrow(dim, 0, size)
+    groups = (case.by.groups.long() % (size + 1)).to(tensor.device)
+    # In two stages, because one long run of additions errs by more than `check_roughly` allows.
+    stretches = torch.arange(len(groups), device=tensor.device) // 512
+    pieces, piece_of_row = (stretches * (size + 1) + groups).unique(return_inverse=True)
+    for index, count in ((piece_of_row, len(pieces)), (pieces % (size + 1), size + 1)):
+        totals = tensor.new_zeros(*tensor.shape[:dim], count, *tensor.shape[dim + 1 :])
+        tensor = totals.index_add(dim, index, tensor)
+    return tensor.narrow(dim, 0, size)
 
 
 def _wide(operand):
