@@ -133,13 +133,13 @@ def _summed(case, tensor):
     if not case.by:
         return tensor.sum(case.options["dim"], keepdim=case.options["keepdim"])
     (dim,), size = summed_dims(case), case.by.size
-    groups = (case.by.groups.long() % (size + 1)).to(tensor.device)
+    groups = case.by.groups.long() % (size + 1)
     # In two stages, because one long run of additions errs by more than `check_roughly` allows.
-    stretches = torch.arange(len(groups), device=tensor.device) // 512
+    stretches = torch.arange(len(groups)) // 512
     pieces, piece_of_row = (stretches * (size + 1) + groups).unique(return_inverse=True)
     for index, count in ((piece_of_row, len(pieces)), (pieces % (size + 1), size + 1)):
         totals = tensor.new_zeros(*tensor.shape[:dim], count, *tensor.shape[dim + 1 :])
-        tensor = totals.index_add(dim, index, tensor)
+        tensor = totals.index_add(dim, index.to(tensor.device), tensor)
     return tensor.narrow(dim, 0, size)
 
 
