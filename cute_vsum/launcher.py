@@ -129,12 +129,11 @@ class GroupsLauncher:
         launch.run(targets + addresses + sizes + axes)
 
     def scatter(self, job: GroupedSum, targets: Addresses, addresses: Addresses, index: Labels) -> None:
-        launch, passes, axes = self._scatter(job, index.type)
+        launch, passes, axes = self._scatter(job, index.type, index.negatives)
         table = allocator_for(self._index)((passes.table_words,), (1,), torch.int64)
         sizes = index.address, index.stride, table.data_ptr(), job.groups, passes.padded_width
         for part in passes.parts:
-            table.zero_()
-            launch.run(targets + addresses + sizes + part + axes)
+            launch.run(targets + addresses + sizes + (*passes.window, passes.rounds, *part) + axes)
 
     def _prepare_segments(
         self, job: GroupedSum, labels: str, is_sorted: bool, phases: Addresses
@@ -143,8 +142,8 @@ class GroupsLauncher:
         launch = self._launch_for(kind)
         return launch, node_words(launch.plan, job), axes
 
-    def _prepare_scatter(self, job: GroupedSum, labels: str) -> tuple[Launch, Passes, Sizes]:
-        kind, axes = self.planner.classify_scatter(job, labels)
+    def _prepare_scatter(self, job: GroupedSum, labels: str, negatives: str) -> tuple[Launch, Passes, Sizes]:
+        kind, axes = self.planner.classify_scatter(job, labels, negatives)
         return self._launch_for(kind), self.planner.passes(job), axes
 
     def _launch_for(self, kind: SegmentClass | ScatterClass) -> Launch:
@@ -159,7 +158,7 @@ def sort_index(
     """Run one of the programs of `kernels.groups.sort`."""
     addresses = order.data_ptr(), offsets.data_ptr(), 0 if copy is None else copy.data_ptr(), index.address
     sizes = index.stride, order.numel(), offsets.numel() - 1
-    _sort_launch(program, index.type, order.get_device()).run(addresses + sizes)
+    _sort_launch(program, index.type, index.negatives, order.get_device()).run(addresses + sizes)
 
 
 def round_state(state: torch.Tensor, result: str, out: torch.Tensor) -> None:
@@ -186,8 +185,8 @@ def _helper(program: str, result: str, index: int) -> Launch:
 
 
 @cache
-def _sort_launch(program: str, labels: str, index: int) -> Launch:
-    return Launch(plan_sort(program, labels, card_of(index)), index)
+def _sort_launch(program: str, labels: str, negatives: str, index: int) -> Launch:
+    return Launch(plan_sort(program, labels, negatives, card_of(index)), index)
 
 
 def _launch_error(error: Exception, scratch: Scratch | None) -> RuntimeError:

@@ -2,10 +2,11 @@
 
 from math import prod
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 
-from cute_vsum.plan import grids
+from cute_vsum.plan import grids, groups
 from cute_vsum.plan.groups import GroupPlanner
 from cute_vsum.plan.planner import Planner
 from cute_vsum.plan.problem import choose_accumulator
@@ -85,7 +86,12 @@ def grouped_job(x, size, card=CARDS[90], **options):
 def grouped_plan(x, size, by, card=CARDS[90], **options):
     planner, job = grouped_job(x, size, card, **options)
     if by == "index" and planner.scatters(job):
-        return planner.plan(planner.classify_scatter(job, "int64")[0])
+        return planner.plan(planner.classify_scatter(job, "int64", "skipped")[0])
     return planner.plan(
         planner.classify_segments(job, "int32" if by == "index" else "int64", by == "index", [0])[0]
     )
+
+
+def two_rounds():
+    """Within this context, even a small table is zeroed only as far as its terms need."""
+    return mock.patch.multiple(groups, TABLE_BYTES_WORTH_A_ROUND=0, TABLE_BYTES_WORTH_A_READ=0)

@@ -18,7 +18,7 @@ LEADING_SIZES = {
     "columns": 0,
     "segments": 5,
     "sorted": 5,
-    "scatter": 7,
+    "scatter": 10,
 }
 
 

@@ -1,6 +1,5 @@
-"""Calls the runtime's sums by groups, with torch's meaning of an index."""
+"""Calls the runtime's sums by groups, for a result of the source's type."""
 
-import torch
 from torch import Tensor
 
 from cute_vsum.runtime import groups
@@ -12,8 +11,3 @@ def sum_groups(
 ) -> Tensor:
     options = Options((dim,), False, source.dtype, precision, sink=sink, empty=empty, form="groups", by=by)
     return groups.run(options, (source,))[0]
-
-
-def without_negatives(index: Tensor) -> Tensor:
-    """The runtime skips a negative index where torch fails, so make it one that is too large."""
-    return index.clamp(min=-1).bitwise_and_(torch.iinfo(index.dtype).max)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from cute_vsum.overriding.rules import INEXACT, require
 from cute_vsum.runtime import memory
+from cute_vsum.support.torch_private import share_storage
 
 Kernel = Callable[..., Tensor | None]
 Update = Callable[[Tensor], None]  # of an operator's first argument, or of a copy of it
@@ -66,9 +67,9 @@ def typed_by_out(make: Kernel, takes_integers: bool = True) -> Kernel:
 
 
 def _check_target(target: Tensor, arguments: Sequence[Any]) -> None:
-    """Torch raises for some overlaps and warns of others."""
+    """Torch raises for some overlaps and warns of others, but looks for them only within one storage."""
     memory.check_out(target)
     for argument in arguments:
         for tensor in argument if isinstance(argument, list) else (argument,):
-            if isinstance(tensor, Tensor):
+            if isinstance(tensor, Tensor) and share_storage(tensor, target):
                 memory.check_disjoint(tensor, target, "an input")

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from cute_vsum.overriding import rules
-from cute_vsum.overriding.by_index import sum_groups, without_negatives
+from cute_vsum.overriding.by_index import sum_groups
 from cute_vsum.overriding.rows import Combination, update_rows
 from cute_vsum.overriding.rules import FLOATS, INTEGERS, require, require_type
 from cute_vsum.runtime.checks import LABEL_TYPES
@@ -20,7 +20,10 @@ def embedding_backward(
     rules.require_index(tokens, gradient)
     require(size > 0, "the embedding has no rows")
     tokens = tokens.reshape(-1)
-    by = Grouping(without_negatives(tokens).masked_fill_(tokens == padding, -1), size)
+    if padding < 0:
+        by = Grouping(tokens, size, negatives="refused")
+    else:  # padding is skipped, so any other negative token must fail as one that is too large
+        by = Grouping(tokens.where(tokens >= 0, size).masked_fill_(tokens == padding, -1), size)
     rows = gradient.reshape(tokens.shape[0], gradient.shape[-1])
     return sum_groups(rows, 0, by, precision, "mean" if scale_by_frequency else "total", empty=0.0)
 

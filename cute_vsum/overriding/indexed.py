@@ -10,7 +10,8 @@ from cute_vsum.overriding.forms import Update
 from cute_vsum.overriding.kept_sorts import sorts_of
 from cute_vsum.overriding.rows import Combination, update_at, update_rows
 from cute_vsum.overriding.rules import INEXACT, require, require_type
-from cute_vsum.runtime.checks import resolve_dims
+from cute_vsum.runtime.checks import LABEL_TYPES, resolve_dims
+from cute_vsum.runtime.sorting import wrapped
 
 
 def index_add(
@@ -70,6 +71,14 @@ def index_put(
     if values.dim() == 0 and values.is_cpu:
         values = values.to(tensor.device)
     rules.require_alike(tensor, values)
+    if (index := _only_vector(tensor, indices)) is not None:
+        dim = len(indices) - 1
+        shape = (*tensor.shape[:dim], index.numel(), *tensor.shape[dim + 1 :])
+        source = values if values.shape == shape else values.expand(shape)
+        return lambda target: update_rows(
+            target, dim, index, source, Combination(precision, negatives="wrapped")
+        )
+
     by_dim = _positions_by_dim(tensor, indices)
     dims, positions = list(by_dim), torch.broadcast_tensors(*by_dim.values())
     if not positions[0].numel():
@@ -81,6 +90,17 @@ def index_put(
     values = values.expand([*others[:start], *positions[0].shape, *others[start:]])
     values = values.movedim(tuple(range(start, start + rank)), tuple(range(rank)))
     return partial(update_at, dims=dims, positions=positions, source=values, how=Combination(precision))
+
+
+def _only_vector(tensor: Tensor, indices: list[Tensor | None]) -> Tensor | None:
+    """Find `tensor[..., index]`. That is the usual call, and the general way takes the host twice as long."""
+    if not 0 < len(indices) <= tensor.dim():
+        return None
+    *earlier, index = indices
+    if index is None or any(other is not None for other in earlier):
+        return None
+    is_usual = index.dim() == 1 and index.numel() and index.dtype in LABEL_TYPES
+    return index if is_usual and index.device == tensor.device else None
 
 
 def _positions_by_dim(tensor: Tensor, indices: list[Tensor | None]) -> dict[int, Tensor]:
@@ -100,7 +120,7 @@ def _positions_by_dim(tensor: Tensor, indices: list[Tensor | None]) -> dict[int,
             dim += index.dim()
         else:
             rules.require_index(index, tensor)
-            by_dim[dim] = index.long().add(index < 0, alpha=tensor.shape[dim])
+            by_dim[dim] = wrapped(index, tensor.shape[dim])
             dim += 1
     require(bool(by_dim) and dim <= tensor.dim(), "there are no indices, or too many")
     return by_dim

@@ -89,7 +89,8 @@ class Registration:
         if not scopes:  # another thread has just closed the last
             return original(keys, *args, **kwargs)
         try:
-            result = operator.kernel(scopes[0].precision, *args, **kwargs)
+            with torch_private.without_torch_function():  # which sees nothing of torch's kernels either
+                result = operator.kernel(scopes[0].precision, *args, **kwargs)
         except REFUSALS as refusal:
             reason = re.split(r"; |\. |\n", str(refusal))[0]  # the rest is advice for a direct call
         else:

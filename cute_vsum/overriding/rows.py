@@ -1,4 +1,4 @@
-"""Combines rows into a tensor by index, in place. An index out of range fails, even a negative one."""
+"""Combines rows into a tensor by index, in place. An index out of range fails."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,10 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cute_vsum.overriding.by_index import sum_groups, without_negatives
+from cute_vsum.overriding.by_index import sum_groups
 from cute_vsum.overriding.kept_sorts import Sorts
 from cute_vsum.plan.tuning import MIB
 from cute_vsum.runtime.options import Grouping
+from cute_vsum.runtime.sorting import wrapped
 
 # A pass over all of a target costs more than picking out the rows that change, once it has this many bytes
 # and this many rows for each row of the source.
@@ -22,12 +23,15 @@ class Combination(NamedTuple):
     sink: str = "total"  # or "mean"
     includes_target: bool = True  # otherwise a row that the index names is replaced
     kept_sorts: Sorts | None = None
+    negatives: str = "refused"  # or, if the target is included, "wrapped"
 
 
 def update_rows(target: Tensor, dim: int, index: Tensor, source: Tensor, how: Combination) -> None:
     """Combine `source`'s row i along `dim` into `target`'s row `index[i]`."""
     if target.nbytes < SPARSE_TARGET_BYTES or target.shape[dim] < SPARSE_TARGET_RATIO * index.shape[0]:
         return _update_all(target, dim, index, source, how)
+    if how.negatives == "wrapped":
+        index = wrapped(index, target.shape[dim])
     # Counting the distinct rows would wait for the GPU. So a row that is named twice is picked twice, its
     # first copy is updated, and that one is written back twice.
     named = index.sort().values
@@ -56,19 +60,18 @@ def update_at(
 
 def _update_all(target: Tensor, dim: int, index: Tensor, source: Tensor, how: Combination) -> None:
     size = target.shape[dim]
-
-    def sum_by(index: Tensor, rows: Tensor) -> Tensor:
-        return sum_groups(
-            rows, dim, Grouping(without_negatives(index), size, how.kept_sorts), how.precision, how.sink
-        )
-
     if not how.includes_target:
-        results = sum_by(index, source)
+        results = _sum_by(index, size, source, dim, how)
         is_named = index.new_zeros(size, dtype=torch.bool).index_fill_(0, index.long(), True)
         torch.where(is_named.view(-1, *[1] * (target.dim() - dim - 1)), results, target, out=target)
     elif how.precision == "exact" or how.sink == "mean":
         # To be rounded once, the target's own rows must be among the terms.
         index = torch.cat([torch.arange(size, device=index.device), index])
-        target.copy_(sum_by(index, torch.cat([target, source], dim)))
+        target.copy_(_sum_by(index, size, torch.cat([target, source], dim), dim, how))
     else:
-        target.add_(sum_by(index, source))
+        target.add_(_sum_by(index, size, source, dim, how))
+
+
+def _sum_by(index: Tensor, size: int, rows: Tensor, dim: int, how: Combination) -> Tensor:
+    by = Grouping(index, size, how.kept_sorts, negatives=how.negatives)
+    return sum_groups(rows, dim, by, how.precision, how.sink)

@@ -15,6 +15,8 @@ INEXACT: Final = FLOATS | {torch.complex64, torch.complex128}
 INTEGERS: Final = frozenset((torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64))
 MOST_DIMS: Final = 64  # that torch reduces
 
+_has_names = getattr(Tensor, "has_names", lambda tensor: False)  # newer releases of torch have no names
+
 
 def require(condition: bool, reason: str) -> None:
     if not condition:
@@ -47,4 +49,5 @@ def is_inexact(tensor: Tensor) -> bool:
 
 def dims_of(tensor: Tensor, dim: list[int] | None) -> tuple[int, ...] | None:
     require(tensor.dim() <= MOST_DIMS, "there are too many dimensions")
+    require(not _has_names(tensor), "the dimensions have names")
     return tuple(dim) if dim else None

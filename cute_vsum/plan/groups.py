@@ -38,6 +38,8 @@ MOST_SCATTERED_COLUMNS = 8
 # A sort takes as long as a table of so many bytes, and of so many more for each row.
 TABLE_BYTES_WORTH_A_SORT = 32 * MIB
 TABLE_BYTES_WORTH_A_ROW = 96
+TABLE_BYTES_WORTH_A_ROUND = 32 * MIB
+TABLE_BYTES_WORTH_A_READ = 1 / 3  # for each byte of the input and the index
 
 
 class GroupedSum(NamedTuple):
@@ -53,6 +55,7 @@ class Labels(NamedTuple):
     address: int
     stride: int
     type: str
+    negatives: str = "skipped"  # as in `KernelSpec`
 
 
 class SegmentClass(NamedTuple):
@@ -71,6 +74,7 @@ class SegmentClass(NamedTuple):
 
 class ScatterClass(NamedTuple):
     labels: str
+    negatives: str
     kept_rank: int
     is_wide: bool
 
@@ -80,6 +84,8 @@ class Passes(NamedTuple):
 
     padded_width: int
     table_words: int
+    window: tuple[int, int]  # the first plane, and the end
+    rounds: int
     parts: list[tuple[int, int]]  # the first output, and how many
 
 
@@ -109,18 +115,29 @@ class GroupPlanner:
         return is_narrow and table_bytes <= TABLE_BYTES_WORTH_A_SORT + TABLE_BYTES_WORTH_A_ROW * rows
 
     def passes(self, job: GroupedSum) -> Passes:
-        padded, words = table.padded_width(job.width), table.words_per_output(self._scatter_spec, job.rows[0])
+        spec, rows = self._scatter_spec, job.rows[0]
+        padded, words = table.padded_width(job.width), table.words_per_output(spec, rows)
         outputs = job.groups * padded
         count = max(ceil_div(outputs, min(self._memory_limit(job) // 8, 2**NARROW_INDEX_BITS) // words), 1)
         each = ceil_div(outputs, count * WARP_THREADS) * WARP_THREADS  # so that the planes start on sectors
         # Even no outputs have their index checked.
         parts = [(first, min(each, outputs - first)) for first in range(0, outputs or 1, each or 1)]
-        return Passes(padded, table.HEADER_WORDS + each * words, parts)
+        window = planes = range(table.planes(spec, rows))
+        # A second round reads the input again, and could not follow the passing of carries.
+        at_stake = TABLE_BYTES_WORTH_A_READ * (self._input_bytes(job) + 8 * rows)
+        if 8 * each * words > max(TABLE_BYTES_WORTH_A_ROUND, at_stake) and rows <= table.rows_per_launch(
+            spec
+        ):
+            window = table.usual_planes(spec)
+        table_words = table.HEADER_WORDS + each * words
+        return Passes(padded, table_words, (window.start, window.stop), 1 + (window != planes), parts)
 
-    def classify_scatter(self, job: GroupedSum, labels: str) -> tuple[ScatterClass, tuple[int, ...]]:
+    def classify_scatter(
+        self, job: GroupedSum, labels: str, negatives: str
+    ) -> tuple[ScatterClass, tuple[int, ...]]:
         columns = _padded(job)
         is_wide = max(job.groups, 1) * table.padded_width(job.width) > 2**NARROW_INDEX_BITS
-        return ScatterClass(labels, len(columns), is_wide), sum(columns, job.rows)
+        return ScatterClass(labels, negatives, len(columns), is_wide), sum(columns, job.rows)
 
     def classify_segments(
         self, job: GroupedSum, labels: str, is_sorted: bool, addresses: Sequence[int]
@@ -157,8 +174,8 @@ def is_short_sort(rows: int, groups: int, card: Card) -> bool:
     return rows <= MOST_SHORT_SORT_ROWS and groups + 2 <= SORT_BLOCK_BUCKETS * card.multiprocessors
 
 
-def plan_sort(program: str, labels: str, card: Card) -> Plan:
-    spec = KernelSpec(program, card.arch, labels=labels, loads=8, max_threads=1024)
+def plan_sort(program: str, labels: str, negatives: str, card: Card) -> Plan:
+    spec = KernelSpec(program, card.arch, labels=labels, negatives=negatives, loads=8, max_threads=1024)
     return [Step(spec, (SHORT_SORT_BLOCKS,), FIRST_PARTIAL_WORD if spec.is_repair else 0)]
 
 
@@ -185,6 +202,7 @@ def _scatter_step(spec: KernelSpec, kind: ScatterClass, card: Card) -> Step:
     threads = 1024 if is_simple and not kind.is_wide else 512  # the others need more registers
     spec = spec._replace(
         labels=kind.labels,
+        negatives=kind.negatives,
         kept_rank=kind.kept_rank,
         summed_rank=1,
         wide=kind.is_wide,
@@ -253,4 +271,4 @@ def _min_blocks(spec: KernelSpec) -> int:
         return 10 if spec.operand_bytes[0] <= 4 and not spec.takes_turns else 6
     if spec.finish != "alone":
         return 5
-    return 8 if spec.is_thin and not spec.is_bounds and spec.loads == 4 else 6
+    return 8 - spec.is_bounds if spec.is_thin and spec.loads == 4 else 6

@@ -65,6 +65,8 @@ class KernelSpec(NamedTuple):
     # is none, marks the output for a "repair" program.
     fallback: str | None = None
     labels: str = "int64"  # the type of the offsets or the index
+    # A negative index is "skipped"; or "refused", as one too large is; or "wrapped", to count from the end.
+    negatives: str = "skipped"
     is_thin: bool = False  # a sum by offsets has about as many groups as rows, or more
 
     @property

@@ -1,18 +1,23 @@
-"""The *table* that a sum by index adds into when it does not sort: int64 words, zero at first.
+"""The *table* that a sum by index adds into when it does not sort: int64 words.
 
 A header says which planes were added to, and whether any flag is up. Then come the *planes*, each with a
 word for every channel and output. The first holds the two infinity flags, in its halves. The others
 stand for the bins or the limbs of `plan.fixed_point`, lowest first. An int64 total is one plane alone.
+
+Zeroing a large table takes a good part of a sum's time, and most planes are never added to. So a first
+*round* zeroes and adds to only a *window* of planes. A second does the others, if any term needs them.
 """
 
 from typing import Final
 
 from cute_vsum.plan import fixed_point
-from cute_vsum.plan.fixed_point import BIN_BITS, BINS, LIMB_BITS, LOG_MAX_TERMS
+from cute_vsum.plan.fixed_point import BIN_BITS, BINS, LIMB_BITS, LOG_MAX_TERMS, limb_of
 from cute_vsum.plan.spec import LINE_BYTES, SECTOR_BYTES, KernelSpec
 
 HEADER_WORDS: Final = LINE_BYTES // 8
 SPARE_PLANES: Final = 3  # take the carries of 2**LOG_MAX_TERMS rows
+USUAL_EXPONENTS: Final = -63, 32  # of the least and the greatest term; only speed depends on them
+FLOAT32_BIAS: Final = 127
 
 
 def spacing(spec: KernelSpec) -> int:
@@ -30,6 +35,17 @@ def most_planes(spec: KernelSpec) -> int:
     return BINS + SPARE_PLANES if spec.accumulator == "bins" else len(spec.limbs)
 
 
+def usual_planes(spec: KernelSpec) -> range:
+    """Return the planes that terms of ordinary size are added to."""
+    least, greatest = USUAL_EXPONENTS
+    if spec.accumulator == "bins":
+        return range((least + FLOAT32_BIAS) // BIN_BITS, (greatest + FLOAT32_BIAS) // BIN_BITS + 1)
+    if spec.accumulator == "limbs":  # from a float64's last bit, to the carry above its first
+        first, end = limb_of(least - 52) - spec.limbs.start, limb_of(greatest) + 2 - spec.limbs.start
+        return range(max(first, 0), min(end, most_planes(spec)))
+    return range(1)
+
+
 def rows_per_launch(spec: KernelSpec) -> int:
     """Return how many rows the words have room for, before their carries must be passed up."""
     if spec.accumulator == "limbs":  # digits of 32 bits
@@ -37,9 +53,13 @@ def rows_per_launch(spec: KernelSpec) -> int:
     return 2**24 if spec.accumulator == "bins" else 2**LOG_MAX_TERMS  # a bin's values are below 2**39
 
 
-def words_per_output(spec: KernelSpec, rows: int) -> int:
+def planes(spec: KernelSpec, rows: int) -> int:
     is_short = spec.accumulator == "bins" and rows <= rows_per_launch(spec)
-    return spec.problem.channels * (flag_planes(spec) + most_planes(spec) - SPARE_PLANES * is_short)
+    return most_planes(spec) - SPARE_PLANES * is_short
+
+
+def words_per_output(spec: KernelSpec, rows: int) -> int:
+    return spec.problem.channels * (flag_planes(spec) + planes(spec, rows))
 
 
 def padded_width(width: int) -> int:

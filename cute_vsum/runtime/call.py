@@ -18,7 +18,7 @@ from cute_vsum.runtime.memo import Memo
 from cute_vsum.runtime.memory import holds
 from cute_vsum.runtime.options import Given, Options
 from cute_vsum.runtime.recipe import Recipe, recipe_for
-from cute_vsum.support.torch_private import PLAIN_TYPES, bump_versions, has_storage, is_traced
+from cute_vsum.support.torch_private import PLAIN_TYPES, bump_versions, is_traced
 
 Results = tuple[Tensor, Tensor | None]  # and the divisors, if the gradient needs them
 
@@ -193,9 +193,8 @@ def find(given: Given, operands: tuple[Tensor, ...], out: Tensor | None) -> Call
 def prepare(given: Given, options: Options, operands: Sequence[Tensor], out: Tensor | None) -> Call | None:
     """Check and keep the call that the `given` values came to. Return None unless all tensors are plain."""
     tensors = operands if out is None else (*operands, out)
-    for tensor in tensors:
-        if type(tensor) not in PLAIN_TYPES or tensor.is_nested or not has_storage(tensor):
-            return None
+    if not memory.are_plain(tensors):
+        return None
     shape = operands[0].shape
     recipe = recipe_for(options, operands, out)
     call, key = Call(recipe, operands, out), (given, shape, out is None)

@@ -14,7 +14,7 @@ from cute_vsum.runtime.call import Results
 from cute_vsum.runtime.memo import Memo
 from cute_vsum.runtime.options import Grouping, Options
 from cute_vsum.runtime.recipe import recipe_for
-from cute_vsum.support.torch_private import PLAIN_TYPES, bump_versions, has_storage, is_traced
+from cute_vsum.support.torch_private import bump_versions, is_traced
 
 
 class Layout:
@@ -41,7 +41,10 @@ class GroupsCall(NamedTuple):
 
     layout: Layout
     options: Options
-    requires_grad: bool
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.layout.recipe.requires_grad
 
     def run(
         self, operands: Sequence[Tensor], out: Tensor | None = None, keep_divisors: bool = False
@@ -82,7 +85,7 @@ class GroupsCall(NamedTuple):
         else:
             order, labels = sorting.sorted_index(by)
         if self.layout.scatters:
-            launcher.scatter(job, targets, addresses, sorting.described(labels))
+            launcher.scatter(job, targets, addresses, sorting.described(labels, by.negatives))
         else:
             rows = None if order is None else order.data_ptr()
             launcher.sum_segments(job, targets, addresses, sorting.described(labels), rows)
@@ -94,17 +97,16 @@ _layouts: Memo[Layout] = Memo(max_keys=1024)
 def prepared(options: Options, operands: Sequence[Tensor], out: Tensor | None) -> GroupsCall | None:
     """Return None unless all tensors are plain."""
     tensors = _tensors(options, operands, out)
-    for tensor in tensors:
-        if type(tensor) not in PLAIN_TYPES or tensor.is_nested or not has_storage(tensor):
-            return None
+    if not memory.are_plain(tensors):
+        return None
     key = options[:-1], options.by.size, operands[0].shape, options.by.labels.shape, out is None
     for matches, known in () if is_traced() else _layouts.candidates(key, ()):
         if matches(*tensors):
-            return _call(known, options)
+            return GroupsCall(known, options)
     new = Layout(options, operands, out)
     if _layouts.has_seen(key):
         _layouts.keep(key, tensors, new)
-    return _call(new, options)
+    return GroupsCall(new, options)
 
 
 def run(
@@ -115,7 +117,7 @@ def run(
     if call is None:
         checks.check_kinds(options, operands, out)
         memory.check_unwrapped(_tensors(options, operands, out))
-        call = _call(Layout(options, operands, out), options)
+        call = GroupsCall(Layout(options, operands, out), options)
     return call.run(operands, out, keep_divisors)
 
 
@@ -128,10 +130,6 @@ def job_of(
     rows = axes.pop(dim)
     width = prod(axis[0] for axis in axes)
     return GroupedSum(rows, tuple(layout.coalesce(axes)[0]) if width else (), width, out_shape[dim])
-
-
-def _call(known: Layout, options: Options) -> GroupsCall:
-    return GroupsCall(known, options, known.recipe.requires_grad)
 
 
 def _check_sort(by: Grouping, order: Tensor, offsets: Tensor) -> None:

@@ -13,13 +13,21 @@ from torch import Tensor
 from cute_vsum.cpu.arrays import view_of
 from cute_vsum.plan import layout
 from cute_vsum.runtime import checks
-from cute_vsum.support import torch_private
+from cute_vsum.support.torch_private import PLAIN_TYPES, has_storage, is_zero_tensor
 
 MAX_WORK = 100_000  # deciding overlap is NP-hard in general; past this, views count as overlapping
 
 
+def are_plain(tensors: Sequence[Tensor]) -> bool:
+    """Tell whether a `Memo` may be asked about these."""
+    for tensor in tensors:
+        if type(tensor) not in PLAIN_TYPES or tensor.is_nested or not has_storage(tensor):
+            return False
+    return True
+
+
 def check_unwrapped(tensors: Sequence[Tensor]) -> None:
-    if not all(map(torch_private.has_storage, tensors)):
+    if not all(map(has_storage, tensors)):
         raise RuntimeError(
             "a tensor has no storage of its own; if a torch.func transform made it, use reduce on it"
         )
@@ -50,7 +58,7 @@ def all_hold(tensors: Sequence[Tensor], addresses: list[int], size: int, reaches
 def readable(tensor: Tensor, name: str) -> Tensor:
     """Return a tensor that can be read. Autograd makes zeros that have no memory; others must have it."""
     checks.check_tensor(tensor, name)
-    if torch_private.is_zero_tensor(tensor):
+    if is_zero_tensor(tensor):
         return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
     check_storage(tensor, name)
     return tensor

@@ -31,6 +31,7 @@ class Grouping:
     size: Any = None  # of an index: an int or a SymInt
     kept_sorts: dict[Any, Any] | None = None  # from call to call; `runtime.sorting` fills it
     traced_sort: Sorted | None = None  # from an earlier node of a graph
+    negatives: str = "skipped"  # as in `plan.spec.KernelSpec`; only the override asks for another way
 
     @property
     def name(self) -> str:
@@ -58,7 +59,7 @@ class Options(NamedTuple):
     empty: float | None = None  # the mean of nothing; None stands for NaN, which equals no key
     default_float: torch.dtype | None = None  # stands in for an integer result, in a mean or a norm
     form: str = "one"  # one input; its "groups"; "all" of a list to one result; or a result for "each"
-    by: Any = None  # the `Grouping`. Options that have one are no key
+    by: Any = None  # the `Grouping`. Options that have one are no key, so it stays the last field
 
     def resolved(self, dim: tuple[int, ...] | None, dtype: torch.dtype | None) -> "Options":
         """torch.compile cannot trace `_replace` or a slice of a named tuple in torch 2.8."""

@@ -25,19 +25,17 @@ class Kept(NamedTuple):
     copy: Tensor  # of the index that was sorted, which shows the other writes
 
 
-def sort(index: Tensor, size: int) -> Sorted:
+def sort(index: Tensor, size: int, negatives: str = "skipped") -> Sorted:
     """Rows of no group come first. The offsets end at the last row unless an index is too large."""
     allocate = allocator_of(index)
     offsets = allocate((size + 1,), (1,), torch.int32)
-    if index.is_cuda and is_short_sort(len(index), size, card_of(index.get_device())):
-        index, order = index.resolve_neg(), allocate((len(index),), (1,), torch.int64)
-        launcher.sort_index("short_sort", described(index), order, offsets)
+    if index.is_cuda and is_short_sort(index.numel(), size, card_of(index.get_device())):
+        index, order = index.resolve_neg(), allocate(index.shape, (1,), torch.int64)
+        launcher.sort_index("short_sort", described(index, negatives), order, offsets)
         return Sorted(order, offsets)
     # A radix sort makes a pass for each byte of its keys.
     key_type = next(dtype for dtype in KEY_TYPES if size < torch.iinfo(dtype).max)
-    keys, order = torch.sort(
-        index.clamp(-1, min(size, torch.iinfo(index.dtype).max)).to(key_type), stable=True
-    )
+    keys, order = torch.sort(_keys(index, size, negatives, key_type), stable=True)
     for first in range(0, size + 1, SEARCHED_AT_ONCE):
         part = offsets[first : first + SEARCHED_AT_ONCE]
         groups = torch.arange(first, first + len(part), dtype=key_type, device=keys.device)
@@ -52,36 +50,50 @@ def sorted_index(by: Grouping) -> Sorted:
         return by.traced_sort
     place = streams.current_place(index.get_device()) if index.is_cuda else ()
     if kept is None or place is None or index.is_inference():  # such a tensor counts no write
-        return sort(index, by.size)
+        return sort(index, by.size, by.negatives)
     stamp, known = (version_of(index), index.shape, by.size), kept.get(place)
-    if known is not None and known.stamp == stamp and _refresh(known, index.resolve_neg()):
+    if known is not None and known.stamp == stamp and _refresh(known, by):
         found: Sorted = known.sorted
         return found
     if known is not None or len(kept) >= MAX_KEPT_SORTS:
         kept.clear()
-    new = sort(index, by.size)
-    kept[place] = Kept(stamp, new, _copy_of(index.resolve_neg(), new))
+    new = sort(index, by.size, by.negatives)
+    kept[place] = Kept(stamp, new, _copy_of(by, new))
     return new
 
 
-def described(labels: Tensor) -> Labels:
-    return Labels(labels.data_ptr(), labels.stride(0), NAMES[labels.dtype])
+def described(labels: Tensor, negatives: str = "skipped") -> Labels:
+    return Labels(labels.data_ptr(), labels.stride(0), NAMES[labels.dtype], negatives)
 
 
-def _copy_of(index: Tensor, new: Sorted) -> Tensor:
+def wrapped(index: Tensor, size: int) -> Tensor:
+    """Count negative entries from the end. One that lies before the start stays negative."""
+    return index.long().add(index < 0, alpha=size)
+
+
+def _keys(index: Tensor, size: int, negatives: str, key_type: torch.dtype) -> Tensor:
+    """A row of no group gets -1, and one whose index is out of range `size`."""
+    index = wrapped(index, size) if negatives == "wrapped" else index
+    keys = index.clamp(-1, min(size, torch.iinfo(index.dtype).max)).to(key_type)
+    return keys if negatives == "skipped" else keys.masked_fill_(keys < 0, size)
+
+
+def _copy_of(by: Grouping, new: Sorted) -> Tensor:
+    index = by.labels.resolve_neg()
     if not index.is_cuda:
         return index.clone()
     buckets = allocator_of(index)((len(index),), (1,), torch.int32)
-    launcher.sort_index("copy_index", described(index), *new, buckets)
+    launcher.sort_index("copy_index", described(index, by.negatives), *new, buckets)
     return buckets
 
 
-def _refresh(known: Kept, index: Tensor) -> bool:
+def _refresh(known: Kept, by: Grouping) -> bool:
     """Collectives and graph replays write uncounted. A GPU finds that out, and sorts again, by itself.
 
     Tell whether the kept sort can be used.
     """
+    index = by.labels.resolve_neg()
     if not index.is_cuda:
         return torch.equal(known.copy, index)
-    launcher.sort_index("refresh_sort", described(index), *known.sorted, known.copy)
+    launcher.sort_index("refresh_sort", described(index, by.negatives), *known.sorted, known.copy)
     return True

@@ -50,6 +50,8 @@ sparse_indices, sparse_values = Tensor._indices, Tensor._values
 FOREACH_NORM = "_foreach_norm.Scalar"
 INDEX_PUT = "_index_put_impl_"
 unregister: Callable[[torch.library.Library], None] = torch.library.Library._destroy
+share_storage: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
+without_torch_function = torch._C.DisableTorchFunction
 
 # For the benchmark.
 sleep = torch.cuda._sleep

@@ -1,6 +1,7 @@
 """Every kernel family compiles for every architecture, with wide loads and no local memory."""
 
 import re
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -78,7 +79,7 @@ def test_lists_and_states(ptx_of, arch):
         assert has_wide_loads(ptx_of(step.spec))
     for program in ("upload", "round_state"):
         assert "st.global" in ptx_of(KernelSpec(program, arch))
-    assert "match.any" in ptx_of(plan_sort("refresh_sort", "int32", CARDS[arch])[0].spec)
+    assert "match.any" in ptx_of(plan_sort("refresh_sort", "int32", "wrapped", CARDS[arch])[0].spec)
 
 
 @pytest.mark.parametrize(("precision", "addition"), [("high", "add.f64"), ("fast", "add.f32")])
@@ -87,6 +88,8 @@ def test_precision_picks_the_accumulator(ptx_of, precision, addition):
     assert set(re.findall(r"add\.f\d\d", ptx)) == {addition}
 
 
-def test_an_unknown_architecture_is_reported_in_our_words():
-    with pytest.raises(RuntimeError, match="could not build its kernel for sm_999"):
-        jit.function_for(KernelSpec("sum", 999))
+def test_an_unknown_architecture_is_reported_in_our_words_and_tried_once(monkeypatch):
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"could not build its kernel for sm_999: (?!again)"):
+            jit.function_for(KernelSpec("sum", 999))
+        monkeypatch.setattr("cute_vsum.jit.build.build", Mock(side_effect=ValueError("again")))

@@ -14,6 +14,7 @@ from cute_vsum.interop import slabs
 from tests import caches, oracle
 from tests.differential import reference
 from tests.differential.cases import draw_case, draw_kind
+from tests.plans import two_rounds
 
 CANARY = 0x5A
 
@@ -28,7 +29,8 @@ def run_kind(number, cases, device, most_elements=2**17):
     for index in cases:
         case = draw_case(kind, number * 1000 + index, most_elements)
         try:
-            run_case(case, device)
+            with two_rounds() if index % 2 else contextlib.nullcontext():
+                run_case(case, device)
         except Exception as error:
             error.add_note(f"kind {number}, case {index}: {case}")
             raise

@@ -1,14 +1,18 @@
 """Small runs of every kernel family. `make sanitize` runs this file under compute-sanitizer."""
 
+import math
+
 import pytest
 import torch
 
-from cute_vsum import ExactSum, Groups, mean, norm, reduce, reduce_all
+from cute_vsum import ExactSum, Groups, launcher, mean, norm, reduce, reduce_all
 from cute_vsum.device.card import card_of
 from cute_vsum.plan.grids import span_grid
 from cute_vsum.plan.spec import RELAY_SPLITS
+from tests import caches
 from tests.families import FAMILIES, GROUP_FAMILIES
 from tests.oracle import small_integers
+from tests.plans import two_rounds
 
 pytestmark = pytest.mark.gpu
 
@@ -68,6 +72,25 @@ def test_group_family(name, launched):
         result = function(values.to(family.dtype).cuda(), by=by, **options).cpu()
         assert torch.equal(result, expected.to(result.dtype))
     assert launched[-1] == family.plan(card_of(0))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("powers", [[0], [-140], [100], [-64, -63, 32, 33], [-140, 0, 100], [None]], ids=str)
+def test_a_table_in_two_rounds(dtype, powers, monkeypatch):
+    """The terms of one group have one magnitude, inside the first round's window or outside it."""
+    size, index = 6000, torch.randint(6000, (20_000,))
+    scales = torch.tensor([0 if power is None else 2.0**power for power in powers], dtype=dtype)
+    scales, values = scales.repeat(size // len(powers)), small_integers(len(index)).to(dtype)
+    expected = torch.zeros(size, dtype=dtype).index_add_(0, index, values) * scales
+    values *= scales[index]
+    values[0] = expected[index[0]] = math.inf
+    x, by = values.cuda(), Groups.from_index(index.cuda(), size)
+    monkeypatch.setattr(
+        launcher, "allocator_for", lambda _: lambda shape, *_: torch.full(shape, -7, device="cuda")
+    )
+    caches.forget()
+    with two_rounds():
+        assert torch.equal(reduce(x, by=by).cpu(), expected)
 
 
 def test_a_kept_sort_is_refreshed(launched):

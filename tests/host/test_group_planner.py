@@ -38,3 +38,11 @@ def test_temporary_memory_and_grids(first):
             tasks = job.groups * ceil_div(job.width // spec.items, 2**tile.log_lanes)
             assert spec.wide or max(tasks, len(x)) <= MAX_BLOCKS // 2 + 1
             assert spec.accumulator != "bins" or 2 << tile.log_leaf + tile.log_lanes - 5 <= spec.most_packets
+
+
+@pytest.mark.parametrize(
+    ("rows", "size", "rounds"), [(2**24, 2**20, 2), (2**24, 256, 1), (2**24 + 1, 2**20, 1)], ids=str
+)
+def test_only_a_large_table_without_carries_takes_two_rounds(rows, size, rounds):
+    planner, job = grouped_job(meta((rows,)), size)
+    assert planner.passes(job).rounds == rounds

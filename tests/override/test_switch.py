@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import cute_vsum
 from cute_vsum.overriding.operators import OPERATORS
+from cute_vsum.plan.groups import BAD_INDEX
 from cute_vsum.runtime import call
 from tests.oracle import small_integers
 from tests.processes import finish, run_python, start_python
@@ -206,6 +207,33 @@ def test_a_dispatch_mode_sees_only_the_users_call(override, tie):
     assert (seen, total.item() > 1) == ([torch.ops.aten.sum.default], True)
 
 
+def test_a_subclass_sees_only_the_users_call(override, device):
+    seen = []
+
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            seen.append(function.__name__)
+            return super().__torch_function__(function, types, args, kwargs)
+
+    x = torch.ones(3, 2, device=device, requires_grad=True)
+    index = torch.tensor([2, 2], device=device).as_subclass(Watched)
+    picked = x.index_select(0, index).as_subclass(torch.Tensor)
+    seen.clear()
+    with override(strict=True) as counts:
+        picked.backward(torch.ones_like(picked))
+    assert (seen, counts.taken["index_add"]) == ([], 1)
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "names"), reason="this torch has no named tensors")
+@pytest.mark.filterwarnings("ignore:Named tensors")
+def test_names_are_left_to_torch(override, device):
+    x = torch.ones(2, 3, names=("rows", "columns"), device=device)
+    with override() as counts:
+        assert (x.sum("rows").names, x.mean(1).names) == (("columns",), ("rows",))
+    assert counts.handed_back["sum"]["the dimensions have names"]
+
+
 def test_torch_compile_does_not_trace_the_kernels(override, tie):
     graphs = []
     uncompiled = torch.compiler.disable(lambda x: x.sum(), recursive=False)
@@ -278,11 +306,14 @@ print(torch.ones(3, device="cuda").sum().item(), counts.taken["sum"])
     def test_a_negative_index_fails(self, override):
         script = """
 import torch, cute_vsum
-x = torch.ones(2, 32, device="cuda")
+x, index = torch.ones(2, {}, device="cuda"), torch.tensor([0, -1], device="cuda")
 with cute_vsum.override(strict=True):
-    x.index_add(0, torch.tensor([0, -1], device="cuda"), x).cpu()
+    x.{}.cpu()
 """
-        assert "device-side assert" in finish(start_python("-c", script), status=1)
+        updates = "index_add(0, index, x)", "index_put((index - 2,), x, accumulate=True)"
+        scripts = [script.format(width, update) for width in (1, 32) for update in updates]
+        for process in [start_python("-c", script) for script in scripts]:
+            assert BAD_INDEX in finish(process, status=1)
 
     @pytest.mark.parametrize("rows", [1000, 2**19], ids=["small", "with a kept sort"])
     def test_a_graph_follows_its_inputs_and_outlives_the_override(self, override, device, rows):

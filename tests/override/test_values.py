@@ -2,6 +2,7 @@
 
 import gc
 import math
+import random
 from fractions import Fraction
 
 import pytest
@@ -217,6 +218,8 @@ LAYOUTS = {
     "put apart": put([[0, 2, 0], None, [-1, 1, 4]], (3, 4)),
     "put between": put([None, [[1], [1]], [0, 0, -5]], (3, 2, 3)),
     "put broadcast": put([None, [3, 3, 0]], (5,)),
+    "put rows": put([[2, -3, 0, -1]], (4, 4, 5)),
+    "put along the last": put([None, None, [-5, 4, -1]], (4, 1)),
     "put scalar": put([1, [2, 2]], ()),
     "put mask": put([None, [[True, False, True, False, False]] * 4], (3, 8)),
     "put from the CPU": lambda x: x.index_put_((torch.tensor([1, 1]),), torch.tensor(2.0), accumulate=True),
@@ -293,6 +296,7 @@ def test_an_index_out_of_range_fails(override, bad):
     for call in (
         lambda: x.index_add_(0, index, torch.ones(2, 4)),
         lambda: x.scatter_add_(0, index[:, None].repeat(1, 4), torch.ones(2, 4)),
+        lambda: x.index_put_((index,), torch.ones(2, 4), accumulate=True),
         lambda: x.index_put_((index, zeros), torch.ones(2), accumulate=True),
         lambda: x.t().index_put_((zeros + 1, index), torch.ones(2), accumulate=True),
     ):
@@ -300,12 +304,29 @@ def test_an_index_out_of_range_fails(override, bad):
             call()
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_random_puts_count_negative_indices_from_the_end(override, device, seed, monkeypatch):
+    """The sizes lead to the table, to either sort, and to picking rows out of the target."""
+    rng = random.Random(seed)
+    count, size = rng.choice([1, 70, 5000, 2**17 + 1]), rng.choice([1, 9, 127, 700, 70_000])
+    width, dtype = rng.choice([1, 3, 12]), rng.choice([torch.int32, torch.int64])
+    monkeypatch.setattr(rows, "SPARSE_TARGET_BYTES", rng.choice([0, rows.SPARSE_TARGET_BYTES]))
+    index, source = torch.randint(-size, size, (count,), dtype=dtype), small_integers(count, width)
+    x = small_integers(size, width)
+    expected, x = x.index_add(0, index % size, source), x.to(device)
+    with override(precision=rng.choice(["high", "exact"]), strict=True):
+        x.index_put_((index.to(device),), source.to(device), accumulate=True)
+    assert torch.equal(x.cpu(), expected)
+
+
 @pytest.fixture
 def sorts(monkeypatch):
     """Keep the sort of any index, and list those that are made."""
     made, sort = [], sorting.sort
     monkeypatch.setattr(kept_sorts, "MOST_SHORT_SORT_ROWS", 0)
-    monkeypatch.setattr(sorting, "sort", lambda index, size: made.append(size) or sort(index, size))
+    monkeypatch.setattr(
+        sorting, "sort", lambda index, size, *rest: made.append(size) or sort(index, size, *rest)
+    )
     return made
 
 

@@ -14,6 +14,8 @@ from cute_vsum.bench.race import OURS, Expected, Race, expect
 from cute_vsum.bench.setting import Setting
 from cute_vsum.support.torch_private import foreach_norm
 
+RMS_NORM_WIDTH = 4096
+
 
 def terms(setting: Setting) -> Iterator[Race]:
     """2**26 elements."""
@@ -52,6 +54,8 @@ def terms(setting: Setting) -> Iterator[Race]:
     )
     race.weighs_memory = True
     yield race
+    if x.is_cuda:
+        yield _compiled_rms_norm(leaf.detach().view(-1, RMS_NORM_WIDTH))
 
 
 def norms(setting: Setting) -> Iterator[Race]:
@@ -73,6 +77,24 @@ def norms(setting: Setting) -> Iterator[Race]:
         )
         race.enter("torch", partial(foreach_norm, gradients), Expected(each, 1e-4 * each))
         yield race
+
+
+def _compiled_rms_norm(x: Tensor) -> Race:
+    """Inductor fuses torch's sum with its neighbours, and cannot fuse ours."""
+
+    def by_torch(x: Tensor) -> Tensor:
+        return x.float().square().sum(-1, keepdim=True)
+
+    def by_us(x: Tensor) -> Tensor:
+        return reduce(x, dim=-1, keepdim=True, dtype=torch.float32, transform="square")
+
+    def rms_norm(squares: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        return (x * torch.rsqrt(squares(x) / RMS_NORM_WIDTH)).to(x.dtype)
+
+    torch.compiler.reset()
+    compiled = torch.compile(rms_norm, dynamic=False, fullgraph=True)
+    calls: dict[str, Call] = {OURS: partial(compiled, by_us, x), "torch": partial(compiled, by_torch, x)}
+    return _race("compiled RMSNorm", [x], calls, Expected(rms_norm(by_torch, x.float()), 0))
 
 
 def _race(

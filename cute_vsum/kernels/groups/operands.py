@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from cutlass import Boolean, Int32, Int64
+from cutlass import Boolean, Int32, Int64, select_
 
 from cute_vsum.kernels.load import axes, packets
 from cute_vsum.kernels.load.axes import Axes
@@ -60,3 +60,10 @@ def load_label(
     (offset,) = axes.times(position, (stride,))
     words = memory.load_words(labels + offset, TYPES[spec.labels].size, present, spec.mapping == "scatter")
     return elements.decode(spec.labels, words, 1, spec.arch)[0]
+
+
+def group_of(spec: KernelSpec, label: Any, groups: Any) -> Any:
+    """Apply `spec.negatives` to an entry of an index. Both numbers have one type."""
+    if spec.negatives == "wrapped":
+        label = label.dtype(select_(label < 0, label + groups, label))
+    return label if spec.negatives == "skipped" else label.dtype(select_(label < 0, groups, label))

@@ -1,4 +1,4 @@
-"""Sums by index with no sort: one kernel adds every term into a table, and another rounds the table."""
+"""Sums by index with no sort: kernels zero a table, add every term into it, and round it."""
 
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from cute_vsum.kernels.primitives import control
 from cute_vsum.kernels.primitives.arithmetic import Divisor, divide_with_remainder, divisor_of
 from cute_vsum.plan.grids import ceil_div
 from cute_vsum.plan.groups import BAD_INDEX
-from cute_vsum.plan.spec import KernelSpec
+from cute_vsum.plan.spec import WARP_THREADS, KernelSpec
 from cute_vsum.plan.table import SPARE_PLANES, rows_per_launch
 from cute_vsum.plan.tuning import fixed_point_threads
 
@@ -40,36 +40,43 @@ class Scatter(NamedTuple):
 @cute.jit
 def launch_scatter(spec: Constexpr[KernelSpec], *values: Any) -> None:
     given = arguments.read(spec, values)
-    job, rows = _describe(spec, given)
-    by_output = spec._replace(
-        max_threads=fixed_point_threads(spec) if spec.is_fixed_point else 256, min_blocks=1
-    )
-    blocks, first = cutlass.max(ceil_div(job.totals.pitch, by_output.max_threads), 1), Int64(0)
+    job, rows, rounds = _describe(spec, given)
+    for turn in cutlass.range(rounds, unroll=1):
+        _launch_round(spec, job._replace(totals=job.totals._replace(is_second_round=turn > 0)), rows, given)
+    _launch_by_output(spec, round_table_kernel, job, given.stream, given.target)
+
+
+@cute.jit
+def _launch_round(spec: Constexpr[KernelSpec], job: Scatter, rows: Int64, given: Arguments) -> None:
+    clearers = cutlass.min(ceil_div(Int64(job.totals.pitch) + 1, WARP_THREADS), given.tile.blocks)
+    launch.start(spec, clear_kernel(spec, job.totals), clearers, spec.max_threads, given.stream, True)
+    first = Int64(0)
     while first < rows:
         end = cutlass.min(first + rows_per_launch(spec), rows)
         kernel = scatter_kernel(spec, job, first, end)
-        launch.start(spec, kernel, job.tiles.value * Int64(job.splits), spec.max_threads, given.stream)
+        launch.start(spec, kernel, job.tiles.value * Int64(job.splits), spec.max_threads, given.stream, True)
         first = end
         if cutlass.const_expr(spec.is_fixed_point):
             if end < rows:
-                launch.start(
-                    by_output,
-                    carry_kernel(by_output, job.totals),
-                    blocks,
-                    by_output.max_threads,
-                    given.stream,
-                )
-    launch.start(
-        by_output,
-        round_table_kernel(by_output, job, given.target),
-        blocks,
-        by_output.max_threads,
-        given.stream,
-    )
+                _launch_by_output(spec, carry_kernel, job, given.stream)
+
+
+def _launch_by_output(spec: KernelSpec, kernel: Any, job: Scatter, stream: Any, *others: Any) -> None:
+    spec = spec._replace(max_threads=fixed_point_threads(spec) if spec.is_fixed_point else 256)
+    blocks = cutlass.max(ceil_div(job.totals.pitch, spec.max_threads), 1)
+    launch.start(spec, kernel(spec, job, *others), blocks, spec.max_threads, stream, is_sequel=True)
+
+
+@cute.kernel
+def clear_kernel(spec: Constexpr[KernelSpec], totals: Table) -> None:
+    control.wait_for_earlier_launch(spec.arch)
+    table.clear(spec, totals)
 
 
 @cute.kernel
 def scatter_kernel(spec: Constexpr[KernelSpec], job: Scatter, first: Int64, end: Int64) -> None:
+    control.wait_for_earlier_launch(spec.arch)
+    table.exit_if_idle(spec, job.totals)
     cache = table.open_cache(spec)
     split, tile = divide_with_remainder(cute.arch.block_idx()[0], job.tiles)
     slot, lane = divide_with_remainder(cute.arch.thread_idx()[0], job.lanes)
@@ -96,8 +103,9 @@ def scatter_kernel(spec: Constexpr[KernelSpec], job: Scatter, first: Int64, end:
 
 
 @cute.kernel
-def carry_kernel(spec: Constexpr[KernelSpec], totals: Table) -> None:
-    own = _own_output(spec)
+def carry_kernel(spec: Constexpr[KernelSpec], job: Scatter) -> None:
+    control.wait_for_earlier_launch(spec.arch)
+    own, totals = _own_output(spec), job.totals
     if own < totals.pitch:
         for channel in cutlass.range(spec.problem.channels, unroll=1):
             table.pass_carries(spec, totals, own + channel * totals.pitch)
@@ -105,6 +113,7 @@ def carry_kernel(spec: Constexpr[KernelSpec], totals: Table) -> None:
 
 @cute.kernel
 def round_table_kernel(spec: Constexpr[KernelSpec], job: Scatter, target: Target) -> None:
+    control.wait_for_earlier_launch(spec.arch)
     own = _own_output(spec)
     group, column = divide_with_remainder(
         axes.index_type(spec)(job.first_output + Int64(own)), job.padded_width
@@ -114,17 +123,23 @@ def round_table_kernel(spec: Constexpr[KernelSpec], job: Scatter, target: Target
         sink.store(spec, _results(spec, job.totals, own, target), target, output)
 
 
-def _describe(spec: KernelSpec, given: Arguments) -> tuple[Scatter, Int64]:
-    index, stride, address, groups, padded_width, first_output, outputs, *sizes = given.sizes
+def _describe(spec: KernelSpec, given: Arguments) -> tuple[Scatter, Int64, Int32]:
+    """Also return the numbers of rows and of rounds."""
+    index, stride, address, groups, padded_width, *others = given.sizes
+    first_plane, end_plane, rounds, first_output, outputs, *sizes = others
     described, rows = operands.describe(spec, given.addresses, index, stride, tuple(sizes))
     width = cutlass.max(Int64(described.packets), 1)
     tiles = ceil_div(width, spec.max_threads)
     lanes = ceil_div(width, tiles)
     slots = spec.max_threads // lanes
     splits = cutlass.max(cutlass.min(ceil_div(rows, slots * spec.loads), given.tile.blocks // tiles), 1)
-    totals = Table(address, Int32(outputs), Int32(rows > rows_per_launch(spec)) * SPARE_PLANES)
+    spare_planes = Int32(rows > rows_per_launch(spec)) * SPARE_PLANES
+    totals = Table(
+        address, Int32(outputs), spare_planes, Int32(first_plane), Int32(end_plane), Boolean(False)
+    )
     divisors = divisor_of(padded_width), divisor_of(lanes), divisor_of(tiles)
-    return Scatter(described, groups, totals, first_output, *divisors, Int32(slots), Int32(splits)), rows
+    job = Scatter(described, groups, totals, first_output, *divisors, Int32(slots), Int32(splits))
+    return job, rows, Int32(rounds)
 
 
 def _read_batch(
@@ -139,9 +154,8 @@ def _read_batch(
         for row, place in zip(rows, places, strict=True)
     ]
     cute.arch.sync_warp()  # as in `packets.add_batch`
-    groups = (
-        Int64(select_(row < end, Int64(label), Int64(-1))) for row, label in zip(rows, labels, strict=True)
-    )
+    named = (operands.group_of(spec, Int64(label), job.groups) for label in labels)
+    groups = (Int64(select_(row < end, group, Int64(-1))) for row, group in zip(rows, named, strict=True))
     return list(zip(groups, packets, strict=True))
 
 

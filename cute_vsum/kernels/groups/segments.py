@@ -24,6 +24,9 @@ from cute_vsum.plan.grids import ceil_div
 from cute_vsum.plan.groups import BAD_INDEX, BAD_OFFSETS, LOG_WARP_THREADS
 from cute_vsum.plan.spec import WARP_THREADS, KernelSpec
 
+# An upper level of so few nodes is not worth its launch in a repair, which seldom has work.
+FEW_REPAIR_NODES = 7
+
 
 class Deal(NamedTuple):
     """How tasks are dealt to warps, and a warp to its task. `plan.grids.SegmentTile` explains the fields."""
@@ -47,11 +50,13 @@ def launch_segments(spec: Constexpr[KernelSpec], *values: Any) -> None:
     tree, deal = _describe(spec, given)
     tile, scratch, for_nodes = given.tile, given.target.scratch, spec._replace(is_thin=False)
     levels, first_node, log_span = Int32(0), Int64(0), tile.log_leaf
-    while Int64(tree.rows) >> log_span > 1:
+    few = Int64(1)
+    while Int64(tree.rows) >> log_span > few:
         count = Int64(tree.rows) >> log_span
         level = Level(first_node, Int32(log_span))
         _launch(for_nodes, nodes_kernel, tree._replace(levels=levels), deal, count, given, scratch, level)
         levels, first_node, log_span = levels + 1, first_node + count, log_span + tile.log_fan
+        few = Int64(FEW_REPAIR_NODES if spec.is_repair else 1)
     bundles = ceil_div(Int64(deal.groups), Int64(WARP_THREADS) >> (tile.log_lanes + tile.log_members))
     bundles = cutlass.max(bundles, 1)  # even no groups have their offsets checked
     _launch(spec, groups_kernel, tree._replace(levels=levels), deal, bundles, given, given.target)
@@ -60,6 +65,8 @@ def launch_segments(spec: Constexpr[KernelSpec], *values: Any) -> None:
 @cute.kernel
 def nodes_kernel(spec: Constexpr[KernelSpec], tree: Tree, deal: Deal, scratch: Int64, level: Level) -> None:
     """Sum those nodes of one level that lie within a group. No other is ever read."""
+    if Boolean(not spec.is_repair) & (tree.levels == 0):
+        control.wait_for_earlier_launch(spec.arch)  # for the sort, say, which later launches do not wait for
     control.let_next_launch_start(spec.arch)
     control.wait_for_earlier_launch(spec.arch)
     if _has_work(spec, scratch):
@@ -102,9 +109,8 @@ def _launch(
     blocks = ceil_div(tasks, spec.max_threads // WARP_THREADS)
     blocks = cutlass.min(blocks, given.tile.most_blocks) if spec.takes_turns else blocks
     call = kernel(spec, tree, deal._replace(tasks=deal.tasks.dtype(tasks)), *others)
-    launch.start(
-        spec, call, blocks, spec.max_threads, given.stream, Boolean(spec.is_repair) | (tree.levels > 0)
-    )
+    is_sequel = Boolean(spec.is_repair or kernel is nodes_kernel) | (tree.levels > 0)
+    launch.start(spec, call, blocks, spec.max_threads, given.stream, is_sequel)
 
 
 def _has_work(spec: KernelSpec, scratch: Int64) -> Boolean:

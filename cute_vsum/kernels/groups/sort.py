@@ -89,6 +89,7 @@ def copy_kernel(spec: Constexpr[KernelSpec], job: Sort, copy: Int64, scratch: In
 
 @cute.kernel
 def sort_kernel(spec: Constexpr[KernelSpec], job: Sort, scratch: Int64) -> None:
+    control.let_next_launch_start(spec.arch)
     if cutlass.const_expr(spec.is_repair):
         control.wait_for_earlier_launch(spec.arch)
         if repair.is_asked(scratch):
@@ -140,7 +141,9 @@ def _visit_batch(spec: KernelSpec, visit: Any, job: Sort, tally: Tally, first: I
 def _buckets_of(spec: KernelSpec, job: Sort, rows: list[Int32], end: Int32) -> list[Int32]:
     labels = [operands.load_label(spec, job.index, job.stride, row, row < end) for row in rows]
     cute.arch.sync_warp()  # as in `packets.add_batch`
-    return [Int32(cutlass.min(cutlass.max(label, -1), label.dtype(job.groups))) + 1 for label in labels]
+    groups = labels[0].dtype(job.groups)
+    named = (operands.group_of(spec, label, groups) for label in labels)
+    return [Int32(cutlass.min(cutlass.max(group, -1), groups)) + 1 for group in named]
 
 
 def _first_bucket(job: Sort) -> Int32:

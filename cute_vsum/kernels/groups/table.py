@@ -9,11 +9,11 @@ from operator import mul
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Constexpr, Float32, Float64, Int32, Int64, Uint32, cute, select_
+from cutlass import Boolean, Constexpr, Float32, Float64, Int32, Int64, Uint32, cute, select_
 
 from cute_vsum.kernels.accumulate import fixed_point, terms
 from cute_vsum.kernels.accumulate.terms import Product
-from cute_vsum.kernels.primitives import limbs, memory
+from cute_vsum.kernels.primitives import control, limbs, memory
 from cute_vsum.plan import table
 from cute_vsum.plan.fixed_point import BIN_BITS, LIMB_BITS
 from cute_vsum.plan.spec import KernelSpec
@@ -28,6 +28,9 @@ class Table(NamedTuple):
     address: Int64
     pitch: Int32  # outputs
     spare_planes: Int32  # for carries, above the highest that was added to
+    first_plane: Int32  # of the window
+    end_plane: Int32
+    is_second_round: Boolean
 
 
 class Used(NamedTuple):
@@ -35,6 +38,26 @@ class Used(NamedTuple):
 
     below_ceiling: Int32
     end: Int32
+
+
+@cute.jit
+def exit_if_idle(spec: Constexpr[KernelSpec], totals: Table) -> None:
+    """The first round notes in the header the planes of all terms, even of those that it leaves."""
+    if totals.is_second_round:
+        first, end = _used_planes(spec, totals)
+        control.exit_if((first >= totals.first_plane) & (end <= totals.end_plane))
+
+
+@cute.jit
+def clear(spec: Constexpr[KernelSpec], totals: Table) -> None:
+    """Zero what this round may write. Every thread of the grid must call this."""
+    if totals.is_second_round:
+        first, end = _used_planes(spec, totals)
+        _clear_planes(spec, totals, first, totals.first_plane)
+        _clear_planes(spec, totals, totals.end_plane, end)
+    else:
+        _clear_words(spec, totals, Int32(-table.HEADER_WORDS), _place(spec, totals, Int32(0), Int32(0)))
+        _clear_planes(spec, totals, totals.first_plane, totals.end_plane)
 
 
 @cute.jit
@@ -132,6 +155,18 @@ def _used_planes(spec: KernelSpec, totals: Table) -> tuple[Int32, Int32]:
     return PLANE_CEILING - header[0], cutlass.min(header[1] + totals.spare_planes, table.most_planes(spec))
 
 
+def _clear_planes(spec: KernelSpec, totals: Table, first: Int32, end: Int32) -> None:
+    first = cutlass.min(first, end)  # which would otherwise overflow, where nothing was added
+    _clear_words(spec, totals, *(_place(spec, totals, Int32(0), plane) for plane in (first, end)))
+
+
+@cute.jit
+def _clear_words(spec: Constexpr[KernelSpec], totals: Table, begin: Int32, end: Int32) -> None:
+    own = begin + cute.arch.block_idx()[0] * spec.max_threads + cute.arch.thread_idx()[0]
+    for word in cutlass.range(own, end, cute.arch.grid_dim()[0] * spec.max_threads, unroll=1):
+        _words(totals)[word] = Int64(0)
+
+
 def _in_one_bin(value: Float32) -> tuple[Int32, Int64]:
     """The lowest bin starts at the last bit that exponent 0 would have."""
     bits = value.bitcast(Int32)
@@ -171,7 +206,8 @@ def _add_digits(
         for index in cutlass.range_constexpr(len(digits)):
             plane, value = digits[index]
             if value != 0:
-                _add_to_word(totals, cache, _place(spec, totals, output, plane), value)
+                if ((plane < totals.first_plane) | (plane >= totals.end_plane)) == totals.is_second_round:
+                    _add_to_word(totals, cache, _place(spec, totals, output, plane), value)
                 used = Used(
                     cutlass.max(used.below_ceiling, PLANE_CEILING - plane), cutlass.max(used.end, plane + 1)
                 )
