@@ -30,7 +30,7 @@ def sort(index: Tensor, size: int, negatives: str = "skipped") -> Sorted:
     allocate = allocator_of(index)
     offsets = allocate((size + 1,), (1,), torch.int32)
     if index.is_cuda and is_short_sort(index.numel(), size, card_of(index.get_device())):
-        index, order = index.resolve_neg(), allocate(index.shape, (1,), torch.int64)
+        index, order = index.resolve_neg(), allocate((index.numel(),), (1,), torch.int64)
         launcher.sort_index("short_sort", described(index, negatives), order, offsets)
         return Sorted(order, offsets)
     # A radix sort makes a pass for each byte of its keys.

@@ -86,7 +86,7 @@ def test_a_table_in_two_rounds(dtype, powers, monkeypatch):
     values[0] = expected[index[0]] = math.inf
     x, by = values.cuda(), Groups.from_index(index.cuda(), size)
     monkeypatch.setattr(
-        launcher, "allocator_for", lambda _: lambda shape, *_: torch.full(shape, -7, device="cuda")
+        launcher, "allocator_for", lambda _: lambda shape, *_: torch.full(shape, -7, device=x.device)
     )
     caches.forget()
     with two_rounds():
