@@ -9,7 +9,7 @@ from cute_vsum.overriding import rules
 from cute_vsum.overriding.forms import Update
 from cute_vsum.overriding.kept_sorts import sorts_of
 from cute_vsum.overriding.rows import Combination, update_at, update_rows
-from cute_vsum.overriding.rules import INEXACT, require, require_type
+from cute_vsum.overriding.rules import FLOATS, INEXACT, require, require_type
 from cute_vsum.runtime.checks import LABEL_TYPES, resolve_dims
 from cute_vsum.runtime.sorting import wrapped
 
@@ -46,6 +46,8 @@ def scatter_reduce(
 ) -> Update | None:
     if reduce not in ("sum", "mean") or not _has_sums(tensor, index):
         return None
+    if reduce == "mean" and tensor.is_cuda:
+        require_type(tensor.dtype, FLOATS)
     dim = _check_operands(tensor, dim, index, source)
     index, source, shape = _with_a_dim(index), _with_a_dim(source), _with_a_dim(tensor).shape
     require(index.dim() == source.dim() == len(shape), "the ranks do not match")

@@ -49,5 +49,5 @@ def is_inexact(tensor: Tensor) -> bool:
 
 def dims_of(tensor: Tensor, dim: list[int] | None) -> tuple[int, ...] | None:
     require(tensor.dim() <= MOST_DIMS, "there are too many dimensions")
-    require(not _has_names(tensor), "the dimensions have names")
+    require(not _has_names(tensor), "the dimensions have names")  # which no kernel in Python can return
     return tuple(dim) if dim else None

@@ -122,7 +122,7 @@ class GroupPlanner:
         each = ceil_div(outputs, count * WARP_THREADS) * WARP_THREADS  # so that the planes start on sectors
         # Even no outputs have their index checked.
         parts = [(first, min(each, outputs - first)) for first in range(0, outputs or 1, each or 1)]
-        window = planes = range(table.planes(spec, rows))
+        window = planes = table.all_planes(spec, rows)
         # A second round reads the input again, and could not follow the passing of carries.
         at_stake = TABLE_BYTES_WORTH_A_READ * (self._input_bytes(job) + 8 * rows)
         if 8 * each * words > max(TABLE_BYTES_WORTH_A_ROUND, at_stake) and rows <= table.rows_per_launch(
@@ -246,7 +246,7 @@ def _segment_step(spec: KernelSpec, kind: SegmentClass, card: Card) -> Step:
     short_rows = 2 ** (log_members + log_loads + 3)
     tile = SegmentTile(log_lanes, log_members, short_rows, log_leaf, max(log_slots + 3, 5), most_blocks)
     needs_flag = spec.is_bounds or spec.is_repair
-    return Step(spec._replace(min_blocks=_min_blocks(spec)), tile, FIRST_PARTIAL_WORD if needs_flag else 0)
+    return Step(_with_occupancy(spec), tile, FIRST_PARTIAL_WORD if needs_flag else 0)
 
 
 def _log_leaf(spec: KernelSpec, log_slots: int, log_length: int) -> int:
@@ -260,15 +260,15 @@ def _log_leaf(spec: KernelSpec, log_slots: int, log_length: int) -> int:
     return log_leaf
 
 
-def _min_blocks(spec: KernelSpec) -> int:
-    """Return the blocks that an SM must have registers for. Only the simple kernels fit without spills."""
+def _with_occupancy(spec: KernelSpec) -> KernelSpec:
+    """Set the blocks that an SM must have registers for. Only the simple kernels can spare any."""
     is_simple = (
         len(spec.readers) == 1 and spec.problem.channels == 1 and spec.kept_rank == 2 and not spec.wide
     )
     if not is_simple or spec.accumulator not in ("float32", "float64", "interval") or spec.arch != 90:
-        return 1
+        return spec
     if spec.items == 1:
-        return 10 if spec.operand_bytes[0] <= 4 and not spec.takes_turns else 6
-    if spec.finish != "alone":
-        return 5
-    return 8 - spec.is_bounds if spec.is_thin and spec.loads == 4 else 6
+        return spec._replace(min_blocks=10 if spec.operand_bytes[0] <= 4 and not spec.takes_turns else 6)
+    if spec.finish != "alone" or (spec.is_thin and spec.loads == 4):  # more warps gain more than more loads
+        return spec._replace(loads=4, min_blocks=8 if spec.node_words <= 8 else 7)
+    return spec._replace(min_blocks=6)

@@ -1,7 +1,7 @@
 """The *table* that a sum by index adds into when it does not sort: int64 words.
 
 A header says which planes were added to, and whether any flag is up. Then come the *planes*, each with a
-word for every channel and output. The first holds the two infinity flags, in its halves. The others
+word for every channel and output. Plane -1 holds the two infinity flags, in its halves. The others
 stand for the bins or the limbs of `plan.fixed_point`, lowest first. An int64 total is one plane alone.
 
 Zeroing a large table takes a good part of a sum's time, and most planes are never added to. So a first
@@ -16,8 +16,9 @@ from cute_vsum.plan.spec import LINE_BYTES, SECTOR_BYTES, KernelSpec
 
 HEADER_WORDS: Final = LINE_BYTES // 8
 SPARE_PLANES: Final = 3  # take the carries of 2**LOG_MAX_TERMS rows
-USUAL_EXPONENTS: Final = -63, 32  # of the least and the greatest term; only speed depends on them
+USUAL_EXPONENTS: Final = -127, 32  # of the least and the greatest term; only speed depends on them
 FLOAT32_BIAS: Final = 127
+FLAG_PLANE: Final = -1
 
 
 def spacing(spec: KernelSpec) -> int:
@@ -53,13 +54,13 @@ def rows_per_launch(spec: KernelSpec) -> int:
     return 2**24 if spec.accumulator == "bins" else 2**LOG_MAX_TERMS  # a bin's values are below 2**39
 
 
-def planes(spec: KernelSpec, rows: int) -> int:
+def all_planes(spec: KernelSpec, rows: int) -> range:
     is_short = spec.accumulator == "bins" and rows <= rows_per_launch(spec)
-    return most_planes(spec) - SPARE_PLANES * is_short
+    return range(-flag_planes(spec), most_planes(spec) - SPARE_PLANES * is_short)
 
 
 def words_per_output(spec: KernelSpec, rows: int) -> int:
-    return spec.problem.channels * (flag_planes(spec) + planes(spec, rows))
+    return spec.problem.channels * len(all_planes(spec, rows))
 
 
 def padded_width(width: int) -> int:

@@ -75,15 +75,19 @@ def test_group_family(name, launched):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize("powers", [[0], [-140], [100], [-64, -63, 32, 33], [-140, 0, 100], [None]], ids=str)
-def test_a_table_in_two_rounds(dtype, powers, monkeypatch):
+@pytest.mark.parametrize(
+    "powers", [[0], [-140], [100], [-128, -127, 32, 33], [-140, 0, 100], [-1000], [-9999]], ids=str
+)
+@pytest.mark.parametrize("has_infinity", [False, True])
+def test_a_table_in_two_rounds(dtype, powers, has_infinity, monkeypatch):
     """The terms of one group have one magnitude, inside the first round's window or outside it."""
     size, index = 6000, torch.randint(6000, (20_000,))
-    scales = torch.tensor([0 if power is None else 2.0**power for power in powers], dtype=dtype)
+    scales = torch.tensor([2.0**power for power in powers], dtype=dtype)
     scales, values = scales.repeat(size // len(powers)), small_integers(len(index)).to(dtype)
     expected = torch.zeros(size, dtype=dtype).index_add_(0, index, values) * scales
     values *= scales[index]
-    values[0] = expected[index[0]] = math.inf
+    if has_infinity:
+        values[0] = expected[index[0]] = math.inf
     x, by = values.cuda(), Groups.from_index(index.cuda(), size)
     monkeypatch.setattr(
         launcher, "allocator_for", lambda _: lambda shape, *_: torch.full(shape, -7, device=x.device)

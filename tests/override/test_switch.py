@@ -1,5 +1,6 @@
 """Turning the override on and off, its counts, and torch's modes around it."""
 
+import contextlib
 import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -227,11 +228,10 @@ def test_a_subclass_sees_only_the_users_call(override, device):
 
 @pytest.mark.skipif(not hasattr(torch.Tensor, "names"), reason="this torch has no named tensors")
 @pytest.mark.filterwarnings("ignore:Named tensors")
-def test_names_are_left_to_torch(override, device):
+def test_names_are_not_silently_lost(override, device):
     x = torch.ones(2, 3, names=("rows", "columns"), device=device)
-    with override() as counts:
-        assert (x.sum("rows").names, x.mean(1).names) == (("columns",), ("rows",))
-    assert counts.handed_back["sum"]["the dimensions have names"]
+    with override(), pytest.raises(RuntimeError, match="drop names"):
+        x.sum("rows")
 
 
 def test_torch_compile_does_not_trace_the_kernels(override, tie):
@@ -294,6 +294,12 @@ class TestOnTheGpu:
         with override(precision="exact") as counts:
             assert not is_exact(tie.cpu())
         assert not counts.taken
+
+    def test_a_complex_scatter_mean_is_left_to_torch(self, override, device):
+        x, index = torch.ones(2, dtype=torch.complex64, device=device), torch.tensor([0, 0], device=device)
+        with override() as counts, contextlib.suppress(NotImplementedError):
+            x.scatter_reduce(0, index, x, "mean")
+        assert not counts.taken["scatter_reduce"]
 
     def test_a_program_may_end_with_it_on_and_hears_no_warning(self, override):
         script = """

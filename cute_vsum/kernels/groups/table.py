@@ -45,18 +45,21 @@ def exit_if_idle(spec: Constexpr[KernelSpec], totals: Table) -> None:
     """The first round notes in the header the planes of all terms, even of those that it leaves."""
     if totals.is_second_round:
         first, end = _used_planes(spec, totals)
-        control.exit_if((first >= totals.first_plane) & (end <= totals.end_plane))
+        is_in_window = (first >= totals.first_plane) & (end <= totals.end_plane)
+        control.exit_if(is_in_window & cutlass.not_(_has_flags(totals)))
 
 
 @cute.jit
 def clear(spec: Constexpr[KernelSpec], totals: Table) -> None:
     """Zero what this round may write. Every thread of the grid must call this."""
     if totals.is_second_round:
+        if _has_flags(totals):
+            _clear_planes(spec, totals, Int32(table.FLAG_PLANE), Int32(0))
         first, end = _used_planes(spec, totals)
         _clear_planes(spec, totals, first, totals.first_plane)
         _clear_planes(spec, totals, totals.end_plane, end)
     else:
-        _clear_words(spec, totals, Int32(-table.HEADER_WORDS), _place(spec, totals, Int32(0), Int32(0)))
+        _clear_words(spec, totals, Int32(-table.HEADER_WORDS), Int32(0))
         _clear_planes(spec, totals, totals.first_plane, totals.end_plane)
 
 
@@ -127,7 +130,7 @@ def read_integer(spec: KernelSpec, totals: Table, output: Int32) -> Int64:
 def read_limbs(spec: Constexpr[KernelSpec], totals: Table, output: Int32, cells: cute.Pointer) -> None:
     """Fill a settled channel of a fixed-point column."""
     flags = Int64(0)
-    if memory.pointer(Int32, totals.address)[2] != 0:
+    if _has_flags(totals):
         flags = _words(totals)[output]
     for row in cutlass.range(len(spec.limbs), unroll=4):
         cells[row * spec.max_threads] = Int64(0)
@@ -153,6 +156,14 @@ def _place(spec: KernelSpec, totals: Table, output: Int32, plane: Int32) -> Int3
 def _used_planes(spec: KernelSpec, totals: Table) -> tuple[Int32, Int32]:
     header = memory.pointer(Int32, totals.address)
     return PLANE_CEILING - header[0], cutlass.min(header[1] + totals.spare_planes, table.most_planes(spec))
+
+
+def _has_flags(totals: Table) -> Boolean:
+    return memory.pointer(Int32, totals.address)[2] != 0
+
+
+def _is_in_round(totals: Table, plane: Int32) -> Boolean:
+    return ((plane < totals.first_plane) | (plane >= totals.end_plane)) == totals.is_second_round
 
 
 def _clear_planes(spec: KernelSpec, totals: Table, first: Int32, end: Int32) -> None:
@@ -206,7 +217,7 @@ def _add_digits(
         for index in cutlass.range_constexpr(len(digits)):
             plane, value = digits[index]
             if value != 0:
-                if ((plane < totals.first_plane) | (plane >= totals.end_plane)) == totals.is_second_round:
+                if _is_in_round(totals, plane):
                     _add_to_word(totals, cache, _place(spec, totals, output, plane), value)
                 used = Used(
                     cutlass.max(used.below_ceiling, PLANE_CEILING - plane), cutlass.max(used.end, plane + 1)
@@ -221,9 +232,10 @@ def _raise_flags(totals: Table, output: Int32, special: Any) -> None:
     """NaN raises both."""
     halves = memory.pointer(Int32, (_words(totals) + output).toint())
     memory.store_coherent(memory.pointer(Int32, totals.address) + 2, Int32(1))
-    if cutlass.not_(special < 0):
+    is_due = _is_in_round(totals, Int32(table.FLAG_PLANE))
+    if is_due & cutlass.not_(special < 0):
         memory.store_coherent(halves, Int32(1))
-    if cutlass.not_(special > 0):
+    if is_due & cutlass.not_(special > 0):
         memory.store_coherent(halves + 1, Int32(1))
 
 
