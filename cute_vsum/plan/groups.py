@@ -30,6 +30,7 @@ SORT_BLOCK_BUCKETS: Final = 512
 
 # From times on an NVIDIA H100 80GB HBM3, and used on every card.
 SEGMENT_THREADS = 128
+LOG_SHORT_GROUP_ROWS = 6
 THIN_BLOCKS_PER_MULTIPROCESSOR = 96
 SCATTER_THREADS_PER_MULTIPROCESSOR = 1024
 MOST_SHORT_SORT_ROWS = 2**17
@@ -246,7 +247,7 @@ def _segment_step(spec: KernelSpec, kind: SegmentClass, card: Card) -> Step:
     short_rows = 2 ** (log_members + log_loads + 3)
     tile = SegmentTile(log_lanes, log_members, short_rows, log_leaf, max(log_slots + 3, 5), most_blocks)
     needs_flag = spec.is_bounds or spec.is_repair
-    return Step(_with_occupancy(spec), tile, FIRST_PARTIAL_WORD if needs_flag else 0)
+    return Step(_with_occupancy(spec, log_length), tile, FIRST_PARTIAL_WORD if needs_flag else 0)
 
 
 def _log_leaf(spec: KernelSpec, log_slots: int, log_length: int) -> int:
@@ -260,7 +261,7 @@ def _log_leaf(spec: KernelSpec, log_slots: int, log_length: int) -> int:
     return log_leaf
 
 
-def _with_occupancy(spec: KernelSpec) -> KernelSpec:
+def _with_occupancy(spec: KernelSpec, log_length: int) -> KernelSpec:
     """Set the blocks that an SM must have registers for. Only the simple kernels can spare any."""
     is_simple = (
         len(spec.readers) == 1 and spec.problem.channels == 1 and spec.kept_rank == 2 and not spec.wide
@@ -269,6 +270,8 @@ def _with_occupancy(spec: KernelSpec) -> KernelSpec:
         return spec
     if spec.items == 1:
         return spec._replace(min_blocks=10 if spec.operand_bytes[0] <= 4 and not spec.takes_turns else 6)
-    if spec.finish != "alone" or (spec.is_thin and spec.loads == 4):  # more warps gain more than more loads
+    is_alone = spec.finish == "alone"
+    # Short groups gain more from many warps than from many loads in each.
+    if (spec.is_thin and spec.loads == 4) if is_alone else log_length <= LOG_SHORT_GROUP_ROWS:
         return spec._replace(loads=4, min_blocks=8 if spec.node_words <= 8 else 7)
-    return spec._replace(min_blocks=6)
+    return spec._replace(min_blocks=6 if is_alone else 5)

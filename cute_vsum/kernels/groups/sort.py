@@ -89,7 +89,6 @@ def copy_kernel(spec: Constexpr[KernelSpec], job: Sort, copy: Int64, scratch: In
 
 @cute.kernel
 def sort_kernel(spec: Constexpr[KernelSpec], job: Sort, scratch: Int64) -> None:
-    control.let_next_launch_start(spec.arch)
     if cutlass.const_expr(spec.is_repair):
         control.wait_for_earlier_launch(spec.arch)
         if repair.is_asked(scratch):
