@@ -119,13 +119,19 @@ class GroupsLauncher:
         self._scatter = lru_cache(MAX_KEPT_JOBS)(self._prepare_scatter)
 
     def sum_segments(
-        self, job: GroupedSum, targets: Addresses, addresses: Addresses, offsets: Labels, order: int | None
+        self,
+        job: GroupedSum,
+        targets: Addresses,
+        addresses: Addresses,
+        offsets: Labels,
+        order: int | None,
+        follows_sort: bool,
     ) -> None:
-        """`order` is the address of a sorted index's int64 rows."""
+        """`order` is the address of a sorted index's int64 rows, perhaps from the launch just before."""
         phases = tuple([address % PACKET_BYTES for address in addresses])
         launch, words, axes = self._segments(job, offsets.type, order is not None, phases)
         nodes = allocator_for(self._index)((words,), (1,), torch.int64)
-        sizes = offsets.address, offsets.stride, order or 0, nodes.data_ptr(), job.groups
+        sizes = offsets.address, offsets.stride, order or 0, nodes.data_ptr(), job.groups, int(follows_sort)
         launch.run(targets + addresses + sizes + axes)
 
     def scatter(self, job: GroupedSum, targets: Addresses, addresses: Addresses, index: Labels) -> None:

@@ -36,6 +36,7 @@ class HostGroupsLauncher:
         addresses: tuple[int, ...],
         labels: Labels,
         order: int | None,
+        follows_sort: bool,
     ) -> None:
         """As `launcher.GroupsLauncher.sum_segments`."""
         problem, count = self._problem, job.rows[0]

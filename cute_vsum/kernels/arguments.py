@@ -16,8 +16,8 @@ LEADING_SIZES = {
     "each": 2,
     "rows": 0,
     "columns": 0,
-    "segments": 5,
-    "sorted": 5,
+    "segments": 6,
+    "sorted": 6,
     "scatter": 10,
 }
 

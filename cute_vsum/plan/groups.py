@@ -16,7 +16,7 @@ from cute_vsum.plan.strided import NARROW_INDEX_BITS
 from cute_vsum.plan.tiles import MAX_THREAD_WORDS
 from cute_vsum.plan.tuning import MIB, Card
 
-BAD_INDEX: Final = "an index is not below the number of groups"
+BAD_INDEX: Final = "an index is out of range for the number of groups"
 BAD_OFFSETS: Final = "offsets must not fall, and must lie between 0 and the number of rows"
 
 # A call's temporary memory stays below the larger of this and the input's size.
@@ -123,14 +123,12 @@ class GroupPlanner:
         each = ceil_div(outputs, count * WARP_THREADS) * WARP_THREADS  # so that the planes start on sectors
         # Even no outputs have their index checked.
         parts = [(first, min(each, outputs - first)) for first in range(0, outputs or 1, each or 1)]
-        window = planes = table.all_planes(spec, rows)
-        # A second round reads the input again, and could not follow the passing of carries.
-        at_stake = TABLE_BYTES_WORTH_A_READ * (self._input_bytes(job) + 8 * rows)
-        if 8 * each * words > max(TABLE_BYTES_WORTH_A_ROUND, at_stake) and rows <= table.rows_per_launch(
-            spec
-        ):
-            window = table.usual_planes(spec)
         table_words = table.HEADER_WORDS + each * words
+        at_stake = TABLE_BYTES_WORTH_A_READ * (self._input_bytes(job) + 8 * rows)  # in a second round
+        is_large = 8 * table_words > max(TABLE_BYTES_WORTH_A_ROUND, at_stake)
+        has_carries = rows > table.rows_per_launch(spec)  # which would leave any window
+        planes = table.all_planes(spec, rows)
+        window = table.usual_planes(spec) if is_large and not has_carries else planes
         return Passes(padded, table_words, (window.start, window.stop), 1 + (window != planes), parts)
 
     def classify_scatter(
@@ -262,12 +260,12 @@ def _log_leaf(spec: KernelSpec, log_slots: int, log_length: int) -> int:
 
 
 def _with_occupancy(spec: KernelSpec, log_length: int) -> KernelSpec:
-    """Set the blocks that an SM must have registers for. Only the simple kernels can spare any."""
+    """Set the blocks that an SM must have registers for, and cut the loads to fit. The tile stays."""
     is_simple = (
         len(spec.readers) == 1 and spec.problem.channels == 1 and spec.kept_rank == 2 and not spec.wide
     )
     if not is_simple or spec.accumulator not in ("float32", "float64", "interval") or spec.arch != 90:
-        return spec
+        return spec  # it has no registers to spare
     if spec.items == 1:
         return spec._replace(min_blocks=10 if spec.operand_bytes[0] <= 4 and not spec.takes_turns else 6)
     is_alone = spec.finish == "alone"

@@ -88,7 +88,8 @@ class GroupsCall(NamedTuple):
             launcher.scatter(job, targets, addresses, sorting.described(labels, by.negatives))
         else:
             rows = None if order is None else order.data_ptr()
-            launcher.sum_segments(job, targets, addresses, sorting.described(labels), rows)
+            follows_sort = order is not None and by.traced_sort is None
+            launcher.sum_segments(job, targets, addresses, sorting.described(labels), rows, follows_sort)
 
 
 _layouts: Memo[Layout] = Memo(max_keys=1024)

@@ -12,7 +12,7 @@ from cute_vsum.plan.spec import RELAY_SPLITS
 from tests import caches
 from tests.families import FAMILIES, GROUP_FAMILIES
 from tests.oracle import small_integers
-from tests.plans import two_rounds
+from tests.plans import grouped_job, two_rounds
 
 pytestmark = pytest.mark.gpu
 
@@ -95,6 +95,8 @@ def test_a_table_in_two_rounds(dtype, powers, has_infinity, monkeypatch):
     caches.forget()
     with two_rounds():
         assert torch.equal(reduce(x, by=by).cpu(), expected)
+        planner, job = grouped_job(values, size)
+        assert planner.passes(job).rounds == 2
 
 
 def test_a_kept_sort_is_refreshed(launched):

@@ -34,6 +34,21 @@ def test_every_run_gives_the_same_bits_and_none_waits(width, precision):
     assert all(torch.equal(first, result) for result in later)
 
 
+@pytest.mark.parametrize("width", [3, 32])
+@pytest.mark.parametrize("precision", ["high", "exact"])
+def test_launches_that_overlap_see_each_change(width, precision):
+    """The GPU is held back, so that it finds each launch waiting behind the last."""
+    x, index, size = example(width, rows=2**17, size=300)
+    kept, pairs = Groups.from_index(index, size), []
+    reduce(x, by=kept, precision=precision)
+    torch.cuda._sleep(100_000_000)
+    for turn in range(60):
+        index.data.random_(size)  # the kept sort must find this out
+        by = kept if turn % 2 else Groups.from_index(index, size)
+        pairs.append((reduce(x.neg_(), by=by, precision=precision), added(x, index, size)))
+    assert all(torch.equal(*pair) for pair in pairs)
+
+
 def test_a_sort_that_another_stream_has_not_made_yet():
     x, index, size = example(32)
     by, slow, quick = Groups.from_index(index, size), torch.cuda.Stream(), torch.cuda.Stream()

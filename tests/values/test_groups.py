@@ -157,9 +157,9 @@ def test_copies_leave_the_sort_behind(device):
 @pytest.mark.parametrize(
     ("error", "message", "make"),
     [
-        (IndexError, "not below the number of groups; size is 2", lambda: by_index([0, 2, 1], 2, "cpu")),
-        (IndexError, "not below", lambda: by_index([0, 2**32, 1], 2, "cpu")),
-        (IndexError, "not below", lambda: by_index([-1, 0, -1], 0, "cpu")),
+        (IndexError, "the number of groups; size is 2", lambda: by_index([0, 2, 1], 2, "cpu")),
+        (IndexError, "out of range", lambda: by_index([0, 2**32, 1], 2, "cpu")),
+        (IndexError, "out of range", lambda: by_index([-1, 0, -1], 0, "cpu")),
         (ValueError, "must not fall", lambda: by_offsets([0, 2, 1], "cpu")),
         (ValueError, "the input has 3 rows", lambda: by_offsets([0, 2, 4], "cpu")),
         (ValueError, "between 0 and", lambda: by_offsets([-1, 2, 3], "cpu")),

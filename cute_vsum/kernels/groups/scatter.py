@@ -20,8 +20,8 @@ from cute_vsum.kernels.primitives import control
 from cute_vsum.kernels.primitives.arithmetic import Divisor, divide_with_remainder, divisor_of
 from cute_vsum.plan.grids import ceil_div
 from cute_vsum.plan.groups import BAD_INDEX
-from cute_vsum.plan.spec import WARP_THREADS, KernelSpec
-from cute_vsum.plan.table import SPARE_PLANES, rows_per_launch
+from cute_vsum.plan.spec import KernelSpec
+from cute_vsum.plan.table import HEADER_WORDS, SPARE_PLANES, most_planes, rows_per_launch
 from cute_vsum.plan.tuning import fixed_point_threads
 
 
@@ -48,13 +48,17 @@ def launch_scatter(spec: Constexpr[KernelSpec], *values: Any) -> None:
 
 @cute.jit
 def _launch_round(spec: Constexpr[KernelSpec], job: Scatter, rows: Int64, given: Arguments) -> None:
-    clearers = cutlass.min(ceil_div(Int64(job.totals.pitch) + 1, WARP_THREADS), given.tile.blocks)
-    launch.start(spec, clear_kernel(spec, job.totals), clearers, spec.max_threads, given.stream, True)
+    words = Int64(job.totals.pitch) * (spec.problem.channels * most_planes(spec)) + HEADER_WORDS
+    clearers = cutlass.min(ceil_div(words, spec.max_threads), given.tile.blocks)
+    launch.start(
+        spec, clear_kernel(spec, job.totals), clearers, spec.max_threads, given.stream, is_sequel=True
+    )
     first = Int64(0)
     while first < rows:
         end = cutlass.min(first + rows_per_launch(spec), rows)
         kernel = scatter_kernel(spec, job, first, end)
-        launch.start(spec, kernel, job.tiles.value * Int64(job.splits), spec.max_threads, given.stream, True)
+        blocks = job.tiles.value * Int64(job.splits)
+        launch.start(spec, kernel, blocks, spec.max_threads, given.stream, is_sequel=True)
         first = end
         if cutlass.const_expr(spec.is_fixed_point):
             if end < rows:

@@ -37,6 +37,7 @@ class Deal(NamedTuple):
     log_lanes: Int32
     log_members: Int32
     short_rows: Int32
+    follows_sort: Boolean
 
 
 class Level(NamedTuple):
@@ -50,13 +51,13 @@ def launch_segments(spec: Constexpr[KernelSpec], *values: Any) -> None:
     tree, deal = _describe(spec, given)
     tile, scratch, for_nodes = given.tile, given.target.scratch, spec._replace(is_thin=False)
     levels, first_node, log_span = Int32(0), Int64(0), tile.log_leaf
-    few = Int64(1)
-    while Int64(tree.rows) >> log_span > few:
+    most_left_out = Int64(1)
+    while Int64(tree.rows) >> log_span > most_left_out:
         count = Int64(tree.rows) >> log_span
         level = Level(first_node, Int32(log_span))
         _launch(for_nodes, nodes_kernel, tree._replace(levels=levels), deal, count, given, scratch, level)
         levels, first_node, log_span = levels + 1, first_node + count, log_span + tile.log_fan
-        few = Int64(FEW_REPAIR_NODES if spec.is_repair else 1)
+        most_left_out = Int64(FEW_REPAIR_NODES if spec.is_repair else 1)
     bundles = ceil_div(Int64(deal.groups), Int64(WARP_THREADS) >> (tile.log_lanes + tile.log_members))
     bundles = cutlass.max(bundles, 1)  # even no groups have their offsets checked
     _launch(spec, groups_kernel, tree._replace(levels=levels), deal, bundles, given, given.target)
@@ -66,7 +67,8 @@ def launch_segments(spec: Constexpr[KernelSpec], *values: Any) -> None:
 def nodes_kernel(spec: Constexpr[KernelSpec], tree: Tree, deal: Deal, scratch: Int64, level: Level) -> None:
     """Sum those nodes of one level that lie within a group. No other is ever read."""
     if Boolean(not spec.is_repair) & (tree.levels == 0):
-        control.wait_for_earlier_launch(spec.arch)  # for the sort, say, which later launches do not wait for
+        # Later launches read the order without waiting, so they must not start until the sort has ended.
+        control.wait_for_earlier_launch(spec.arch)
     control.let_next_launch_start(spec.arch)
     control.wait_for_earlier_launch(spec.arch)
     if _has_work(spec, scratch):
@@ -92,14 +94,13 @@ def groups_kernel(spec: Constexpr[KernelSpec], tree: Tree, deal: Deal, target: T
 
 
 def _describe(spec: KernelSpec, given: Arguments) -> tuple[Tree, Deal]:
-    offsets, stride, order, nodes, groups, *sizes = given.sizes
+    offsets, stride, order, nodes, groups, follows_sort, *sizes = given.sizes
     described, rows = operands.describe(spec, given.addresses, offsets, stride, tuple(sizes))
     index, tile = axes.index_type(spec), given.tile
     tiles = divisor_of(ceil_div(Int64(described.packets), Int64(1) << tile.log_lanes))
     tree = Tree(described, index(rows), order, nodes, Int32(0), Int32(tile.log_leaf), Int32(tile.log_fan))
-    return tree, Deal(
-        index(groups), index(0), tiles, *map(Int32, (tile.log_lanes, tile.log_members, tile.short_rows))
-    )
+    team = Int32(tile.log_lanes), Int32(tile.log_members), Int32(tile.short_rows)
+    return tree, Deal(index(groups), index(0), tiles, *team, follows_sort != 0)
 
 
 def _launch(
@@ -109,7 +110,9 @@ def _launch(
     blocks = ceil_div(tasks, spec.max_threads // WARP_THREADS)
     blocks = cutlass.min(blocks, given.tile.most_blocks) if spec.takes_turns else blocks
     call = kernel(spec, tree, deal._replace(tasks=deal.tasks.dtype(tasks)), *others)
-    is_sequel = Boolean(spec.is_repair or kernel is nodes_kernel) | (tree.levels > 0)
+    # Another kernel may leave old operands in a cache, which only a plain launch is sure to empty.
+    follows_sort = Boolean(kernel is nodes_kernel) & deal.follows_sort
+    is_sequel = Boolean(spec.is_repair) | follows_sort | (tree.levels > 0)
     launch.start(spec, call, blocks, spec.max_threads, given.stream, is_sequel)
 
 
