@@ -16,13 +16,13 @@ from cute_vsum.plan.groups import (
     Labels,
     Passes,
     ScatterClass,
-    SegmentClass,
     node_words,
-    plan_sort,
 )
 from cute_vsum.plan.layout import Axis
 from cute_vsum.plan.planner import Class, Planner, Sizes
 from cute_vsum.plan.problem import Problem
+from cute_vsum.plan.segments import SegmentClass
+from cute_vsum.plan.sort import plan_sort
 from cute_vsum.plan.spec import PACKET_BYTES, UPLOAD_WORDS, KernelSpec, Plan, Step
 from cute_vsum.support import torch_private
 from cute_vsum.support.torch_private import current_device, current_stream

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from cute_vsum.api.arguments import as_list
 from cute_vsum.api.groups import Groups
-from cute_vsum.api.norm import all_as_real, term_of_norm
+from cute_vsum.api.norm import all_as_real
 from cute_vsum.api.reduce import reduce
 from cute_vsum.interop import route, sharded
 from cute_vsum.runtime import checks, lists
-from cute_vsum.runtime.options import Options, Precision, list_options
+from cute_vsum.runtime.options import Options, Precision, list_options, term_of_norm
 from cute_vsum.support import torch_private
 
 EPSILON = 1e-6  # torch's

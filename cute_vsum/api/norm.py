@@ -11,10 +11,17 @@ from torch import Tensor
 from cute_vsum.api.arguments import Dims, as_list
 from cute_vsum.api.groups import Groups, grouping_of
 from cute_vsum.interop import route, sharded
-from cute_vsum.plan.terms import NORMS
 from cute_vsum.runtime import checks
 from cute_vsum.runtime.checks import COMPLEX
-from cute_vsum.runtime.options import Options, Precision, check_flag, dims_of, list_options, options_of
+from cute_vsum.runtime.options import (
+    Options,
+    Precision,
+    check_flag,
+    dims_of,
+    list_options,
+    options_of,
+    term_of_norm,
+)
 
 
 def norm(
@@ -67,13 +74,6 @@ def norm(
         own = sharded.listed_for(group, precision == "exact", partial(as_list, tensor))
         return sharded.run_across(group, options, own, out, all_as_real)
     return route.run_list(options, as_list(tensor), out, all_as_real)
-
-
-def term_of_norm(ord: float, precision: Precision) -> tuple[str, str, Precision]:
-    """Return the transform, the sink, and the precision that is used."""
-    transform, sink = NORMS[1] if ord == 1 else NORMS[2]
-    is_too_narrow = isinstance(precision, str) and precision == "fast" and sink == "root"
-    return transform, sink, "high" if is_too_narrow else precision
 
 
 def all_as_real(options: Options, tensors: Sequence[Tensor]) -> Sequence[Tensor]:

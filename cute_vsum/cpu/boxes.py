@@ -3,15 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
-
-from cute_vsum.cpu import limbs, rounding, sink, terms
+from cute_vsum.cpu import limbs, terms
 from cute_vsum.cpu.arrays import Array, view_of
+from cute_vsum.cpu.states import state_at
 from cute_vsum.cpu.sums import BOX_COLUMNS, BOX_ELEMENTS, Chunks, Summation, ieee_arithmetic, store
 from cute_vsum.plan import layout
-from cute_vsum.plan.fixed_point import STATE_WORDS, carry
+from cute_vsum.plan.fixed_point import carry
 from cute_vsum.plan.layout import Axis
-from cute_vsum.plan.problem import Problem
 
 
 class HostLauncher(NamedTuple):
@@ -76,25 +74,9 @@ class HostLaunch(NamedTuple):
 
     def _add_to_state(self, chunks: Chunks, address: int) -> None:
         (total,) = self.summation.states_of(chunks, 1)
-        state = _state_at(address)
+        state = state_at(address)
         state += limbs.negated(total) if self.summation.problem.negate[0] else total
         carry(state)
-
-
-def round_state(state: torch.Tensor, result: str, out: torch.Tensor) -> None:
-    with ieee_arithmetic():
-        total = rounding.value_of(limbs.leading_bits(_state_at(state.data_ptr())), result)
-        store(view_of(out.data_ptr(), result, (), ()), [total], result)
-
-
-def divide_states(problem: Problem, states: Array, count: int, empty: float) -> list[float]:
-    """Return each part of a float64 mean, from the state of each channel."""
-    with ieee_arithmetic():
-        return [part.item() for part in sink.of_states(problem, list(states[:, None]), count, empty).values]
-
-
-def _state_at(address: int) -> Array:
-    return view_of(address, "int64", (1, STATE_WORDS), (STATE_WORDS, 1))
 
 
 def _part(array: Array, box: tuple[slice, ...]) -> Array:

@@ -110,3 +110,13 @@ def summed_product(
     options = Options(dims, dtype=result, weighted=factor is not None, masked=counted is not None)
     operands = [operand for operand in (values, factor, counted) if operand is not None]
     return operators.call(options, operands)[0].view(shape).to(dtype)
+
+
+def counted(values: Tensor, weights: Tensor | None, mask: Tensor | None) -> Tensor:
+    """Return the positions that a mask leaves, and whose product has no NaN in either part."""
+    values = values.detach()
+    if values.is_complex():
+        return counted(values.real, weights, counted(values.imag, weights, mask))
+    if weights is not None:
+        values = widened(values, weights.dtype) * widened(weights.detach(), values.dtype)
+    return values == values if mask is None else (values == values) & mask

@@ -3,7 +3,7 @@
 The dispatcher costs more than all the rest of a call.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -11,10 +11,9 @@ from torch import Tensor, is_grad_enabled
 from cute_vsum.interop import autograd, jagged, operators, sharded
 from cute_vsum.runtime import Prepared, checks, groups, lists, memory
 from cute_vsum.runtime.call import find, prepare
+from cute_vsum.runtime.lists import Convert
 from cute_vsum.runtime.options import Given, Grouping, Options, options_of
 from cute_vsum.support.torch_private import PLAIN_TYPES, has_storage, is_transformed, is_watched
-
-Convert = Callable[[Options, Sequence[Tensor]], Sequence[Tensor]]
 
 
 def run(given: Given, operands: tuple[Tensor, ...], out: Tensor | None) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cute_vsum.interop import gather
-from cute_vsum.interop.products import widened
+from cute_vsum.interop.products import counted
 from cute_vsum.runtime.options import Options
 
 Box = tuple[slice, ...]
@@ -67,14 +67,7 @@ class Saved(NamedTuple):
             has_group = self.row_groups != options.by.groups
             has_group = has_group[(..., *[None] * (len(self.shape) - 1 - self.grouped_dim))]
             mask = has_group if mask is None else has_group & mask
-        if not options.ignore_nan:
-            return mask
-        values, weights = self.operands[0].detach(), self.weights
-        for probe in (values.real, values.imag) if values.is_complex() else (values,):
-            if weights is not None:
-                probe = widened(probe, weights.dtype) * widened(weights.detach(), probe.dtype)
-            mask = probe == probe if mask is None else (probe == probe) & mask
-        return mask
+        return counted(self.operands[0], self.weights, mask) if options.ignore_nan else mask
 
 
 def with_summed_dims(options: Options, tensor: Tensor, rank: int) -> Tensor:

@@ -15,7 +15,7 @@ from cute_vsum.support.threads import in_new_thread
 Function = Callable[..., None]
 
 _functions: dict[KernelSpec, Function] = {}
-_failures: dict[KernelSpec, str] = {}  # the compiler's, which would take as long again each time
+_failures: dict[KernelSpec, Exception] = {}  # the compiler's, which would take as long again each time
 # The compiler is not thread-safe, and a child forked in the middle of it hangs.
 _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -53,7 +53,7 @@ def _without_garbage_collection() -> Iterator[None]:
 @_without_garbage_collection()
 def _build(spec: KernelSpec) -> Function:
     if spec in _failures:
-        raise RuntimeError(_failures[spec])
+        raise _compiler_error(spec, _failures[spec]) from _failures[spec]
     try:
         from cute_vsum.jit import build  # imports the compiler, which takes about a second
 
@@ -69,8 +69,13 @@ def _build(spec: KernelSpec) -> Function:
             "It builds in the temporary folder; set TMPDIR to one that you can write to, with room"
         ) from error
     except Exception as error:  # the compiler's errors share no public base class
-        _failures[spec] = (
-            f"cute_vsum could not build its kernel for sm_{spec.arch}: {summary_of(error)}. "
-            "If this GPU is newer than the CuTe DSL, upgrade cute_vsum; else install the DSL again"
-        )
-        raise RuntimeError(_failures[spec]) from error
+        if not isinstance(error, MemoryError):
+            _failures[spec] = error
+        raise _compiler_error(spec, error) from error
+
+
+def _compiler_error(spec: KernelSpec, error: Exception) -> RuntimeError:
+    return RuntimeError(
+        f"cute_vsum could not build its kernel for sm_{spec.arch}: {summary_of(error)}. "
+        "If this GPU is newer than the CuTe DSL, upgrade cute_vsum; else install the DSL again"
+    )

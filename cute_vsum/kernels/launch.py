@@ -10,11 +10,10 @@ from cute_vsum.kernels.arguments import Arguments
 from cute_vsum.kernels.finish.sink import Target
 from cute_vsum.kernels.floor import floor_kernel
 from cute_vsum.kernels.load import strided
+from cute_vsum.kernels.start import start
 from cute_vsum.kernels.tile import MAPPINGS, final_reduce_kernel, repair_kernel, tile_kernel
 from cute_vsum.plan.grids import Grid
 from cute_vsum.plan.spec import KernelSpec
-
-DRIVER_DEFAULT = -1
 
 
 class Job(NamedTuple):
@@ -36,21 +35,6 @@ def launch_step(spec: Constexpr[KernelSpec], *values: Any) -> None:
             views = strided.for_tiles(job.geometry, first, tiles)
             first += tiles
             _launch_tiles(spec, job, views, tiles, Int32(first == job.grid.tiles), stream)
-
-
-def start(
-    spec: KernelSpec, kernel: Any, blocks: Any, threads: Any, stream: Any, is_sequel: Any = False
-) -> None:
-    """A sequel may start before the launch ahead of it has ended, and must wait for that itself."""
-    kernel.launch(
-        grid=(Int32(blocks), 1, 1),
-        block=(Int32(threads), 1, 1),
-        max_number_threads=(spec.max_threads, 1, 1),
-        min_blocks_per_mp=spec.min_blocks,
-        preferred_smem_carveout=DRIVER_DEFAULT,  # or the DSL derives one from the compiling machine's GPU
-        use_pdl=spec.arch >= 90 and is_sequel,
-        stream=stream,
-    )
 
 
 def _describe(spec: KernelSpec, given: Arguments) -> tuple[Job, Any]:

@@ -20,10 +20,8 @@ def embedding_backward(
     rules.require_index(tokens, gradient)
     require(size > 0, "the embedding has no rows")
     tokens = tokens.reshape(-1)
-    if padding < 0:
-        by = Grouping(tokens, size, negatives="refused")
-    else:  # padding is skipped, so any other negative token must fail as one that is too large
-        by = Grouping(tokens.where(tokens >= 0, size).masked_fill_(tokens == padding, -1), size)
+    # Padding is skipped, even if it is negative. Any other negative token must fail as one that is too large.
+    by = Grouping(tokens.where(tokens >= 0, size).masked_fill_(tokens == padding, -1), size)
     rows = gradient.reshape(tokens.shape[0], gradient.shape[-1])
     return sum_groups(rows, 0, by, precision, "mean" if scale_by_frequency else "total", empty=0.0)
 

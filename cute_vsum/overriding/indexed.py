@@ -130,6 +130,8 @@ def _positions_by_dim(tensor: Tensor, indices: list[Tensor | None]) -> dict[int,
 
 def _scatter(target: Tensor, dim: int, index: Tensor, source: Tensor, how: Combination) -> None:
     """Dimensions along which the index was expanded stay whole, as the columns of rows."""
+    if index.dim() == 1:  # a view would have a version of its own, and so undo a kept sort
+        return update_rows(target, dim, index, source, how)
     dims = [d for d in range(index.dim()) if d == dim or (index.stride(d) and index.shape[d] > 1)]
     index = index.as_strided([index.shape[d] for d in dims], [index.stride(d) for d in dims])
     if len(dims) == 1:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from cute_vsum.device.streams import DEFAULT_STREAM
-from cute_vsum.plan.groups import MOST_SHORT_SORT_ROWS
+from cute_vsum.plan.sort import MOST_SHORT_SORT_ROWS
 from cute_vsum.runtime.sorting import MAX_KEPT_SORTS
 from cute_vsum.support.torch_private import current_stream, version_of
 

@@ -10,7 +10,7 @@ from cute_vsum.overriding import rules
 from cute_vsum.overriding.rules import INEXACT, require, require_type
 from cute_vsum.plan.terms import NORMS
 from cute_vsum.runtime import call, checks, lists
-from cute_vsum.runtime.options import Options
+from cute_vsum.runtime.options import Options, term_of_norm
 
 _UNROUNDED_ORDERS = (0, inf, -inf)  # a count, a maximum and a minimum
 _ALIGNMENT = 16  # bytes, which Inductor asserts of every result of an operator that it calls
@@ -70,7 +70,5 @@ def _options(
     if dtype is not None:
         is_wider = torch.promote_types(tensor.dtype, dtype) == dtype
         require(is_wider and dtype.is_complex == tensor.is_complex(), "dtype is no wider form of the input's")
-    transform, sink = NORMS[int(order)]
-    if precision == "fast" and sink == "root":  # as in `api.norm`
-        precision = "high"
+    transform, sink, precision = term_of_norm(order, precision)
     return Options(dims, keepdim, (dtype or tensor.dtype).to_real(), precision, "auto", transform, sink=sink)

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import torch
 
@@ -36,9 +36,6 @@ class Registration:
         self._has_registered = False
         self._openings: list[Scope] = []
         self._scopes: tuple[Scope, ...] = ()  # each once, the last to open first; kernels read it unlocked
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self  # there is one dispatcher, however often a model that holds an override is copied
 
     def open(self, scope: Scope) -> None:
         with self._lock:

@@ -31,7 +31,7 @@ def update_rows(target: Tensor, dim: int, index: Tensor, source: Tensor, how: Co
     if target.nbytes < SPARSE_TARGET_BYTES or target.shape[dim] < SPARSE_TARGET_RATIO * index.shape[0]:
         return _update_all(target, dim, index, source, how)
     if how.negatives == "wrapped":
-        index = wrapped(index, target.shape[dim])
+        index, how = wrapped(index, target.shape[dim]), how._replace(negatives="refused")
     # Counting the distinct rows would wait for the GPU. So a row that is named twice is picked twice, its
     # first copy is updated, and that one is written back twice.
     named = index.sort().values

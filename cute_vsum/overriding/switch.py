@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable
-from functools import wraps
+from copy import deepcopy
+from functools import partial, wraps
 from typing import ParamSpec, Self, TypeVar
 
 import torch
@@ -59,6 +60,16 @@ class Override:
                 return function(*args, **kwargs)
 
         return overridden
+
+    def __deepcopy__(self, memo: object) -> "Override":
+        """A copy, as of a model that holds an override, is off. It counts on by itself."""
+        copy = Override(self._registration, self._scope.precision, self._scope.strict)
+        copy.taken.update(self.taken)
+        copy.handed_back.update(deepcopy(self.handed_back))
+        return copy
+
+    def __reduce__(self) -> tuple[Callable[[], "Override"], tuple[()]]:
+        return partial(override, precision=self._scope.precision, strict=self._scope.strict), ()  # type: ignore[arg-type]
 
     def __repr__(self) -> str:
         title = f"cute_vsum.override(precision={self._scope.precision!r}, strict={self._scope.strict})"

@@ -12,6 +12,7 @@ from typing import Final
 
 from cute_vsum.plan import fixed_point
 from cute_vsum.plan.fixed_point import BIN_BITS, BINS, LIMB_BITS, LOG_MAX_TERMS, limb_of
+from cute_vsum.plan.grids import ceil_div
 from cute_vsum.plan.spec import LINE_BYTES, SECTOR_BYTES, KernelSpec
 
 HEADER_WORDS: Final = LINE_BYTES // 8
@@ -66,4 +67,4 @@ def words_per_output(spec: KernelSpec, rows: int) -> int:
 def padded_width(width: int) -> int:
     """Atomics cost by the sector, so a group's words start on one."""
     words = SECTOR_BYTES // 8
-    return width if width <= 2 else -(-width // words) * words
+    return width if width <= 2 else ceil_div(width, words) * words

@@ -19,6 +19,8 @@ from cute_vsum.runtime.pieces import Piece, cut
 from cute_vsum.runtime.recipe import allocator_of, check_count
 from cute_vsum.support.torch_private import PLAIN_TYPES, bump_versions, has_storage, is_traced
 
+Convert = Callable[[Options, Sequence[Tensor]], Sequence[Tensor]]  # into types that a list can hold
+
 _is_nested = attrgetter("is_nested")
 
 

@@ -1,13 +1,14 @@
 """What a call asks for, apart from its tensors."""
 
 from dataclasses import dataclass
+from math import nan
 from operator import index as as_index
 from typing import Any, Final, Literal, NamedTuple, get_args
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from cute_vsum.plan.terms import TRANSFORMS
+from cute_vsum.plan.terms import NORMS, TRANSFORMS
 
 Precision = Literal["high", "fast", "exact"]
 Strategy = Literal["auto", "single_pass", "two_pass", "atomic"]
@@ -72,6 +73,10 @@ class Options(NamedTuple):
         return Options((0,) if dim is None else dim, *others, "groups", by)  # type: ignore[arg-type, call-arg]
 
     @property
+    def empty_mean(self) -> float:
+        return nan if self.empty is None else self.empty
+
+    @property
     def is_bare(self) -> bool:
         """Whether this is the total of one input's elements as they are."""
         return (
@@ -125,6 +130,13 @@ def list_options(
     form = "each" if each else "all"
     term = transform, False, False, False
     return options_of((None, False, dtype, precision, "auto", *term, sink, None, default_float, form))
+
+
+def term_of_norm(ord: float, precision: str) -> tuple[str, str, Any]:
+    """Return the transform, the sink, and the precision that is used."""
+    transform, sink = NORMS[1] if ord == 1 else NORMS[2]
+    is_too_narrow = isinstance(precision, str) and precision == "fast" and sink == "root"
+    return transform, sink, "high" if is_too_narrow else precision
 
 
 def check_flag(name: str, value: object) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from math import nan
 from typing import Any
 
 import torch
@@ -71,7 +70,7 @@ class Recipe:
     def _add_launcher(self, may_wrap: bool, count: int) -> tuple[Any, int]:
         problem, options = self.problem, self.options
         accumulator = choose_accumulator(problem, options.precision, count)
-        empty = nan if options.empty is None else options.empty
+        empty = options.empty_mean
         is_grouped = options.form == "groups"
         launcher: object
         if self._index is None:

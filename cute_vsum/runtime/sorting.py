@@ -8,7 +8,8 @@ from torch import Tensor
 from cute_vsum import launcher
 from cute_vsum.device import streams
 from cute_vsum.device.card import card_of
-from cute_vsum.plan.groups import Labels, is_short_sort
+from cute_vsum.plan.groups import Labels
+from cute_vsum.plan.sort import is_short_sort
 from cute_vsum.runtime.checks import NAMES
 from cute_vsum.runtime.options import Grouping, Sorted
 from cute_vsum.runtime.recipe import allocator_of
@@ -26,7 +27,7 @@ class Kept(NamedTuple):
 
 
 def sort(index: Tensor, size: int, negatives: str = "skipped") -> Sorted:
-    """Rows of no group come first. The offsets end at the last row unless an index is too large."""
+    """Rows of no group come first. The offsets end at the last row unless an index is out of range."""
     allocate = allocator_of(index)
     offsets = allocate((size + 1,), (1,), torch.int32)
     if index.is_cuda and is_short_sort(index.numel(), size, card_of(index.get_device())):

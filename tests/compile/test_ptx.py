@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from cute_vsum import jit
-from cute_vsum.plan.groups import plan_sort
+from cute_vsum.plan.sort import plan_sort
 from cute_vsum.plan.spec import KernelSpec
 from tests.cards import CARDS
 from tests.families import FAMILIES, GROUP_FAMILIES, LONG

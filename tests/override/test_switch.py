@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,7 +15,7 @@ from cute_vsum.overriding.operators import OPERATORS
 from cute_vsum.plan.groups import BAD_INDEX
 from cute_vsum.runtime import call
 from tests.oracle import small_integers
-from tests.processes import finish, run_python, start_python
+from tests.processes import ROOT, finish, run_python, start_python
 
 
 @pytest.fixture
@@ -57,6 +58,14 @@ def test_a_copy_nests_and_counts_for_itself(override, tie):
             tie.sum()
         tie.sum()
     assert (original.taken, copied.taken) == ({"sum": 3}, {"sum": 2})
+
+
+@pytest.mark.skipif(not hasattr(torch.library, "get_kernel"), reason="this torch is too old for the override")
+def test_a_pickle_keeps_the_options():
+    with cute_vsum.override(precision="exact", strict=True) as original:
+        fresh = pickle.dumps(original)
+    for stored in (fresh, (ROOT / "tests/data/override_0_2.pickle").read_bytes()):
+        assert repr(pickle.loads(stored)).startswith("cute_vsum.override(precision='exact', strict=True)")
 
 
 def test_as_a_decorator(override, tie):

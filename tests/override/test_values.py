@@ -172,6 +172,13 @@ def test_an_update_adds_the_rounded_sum(override, device, name):
         assert torch.equal(UPDATES[name](starts, index, source), expected)
 
 
+def test_negative_padding_is_skipped(override, device):
+    gradient, tokens = torch.ones(3, 2, device=device), torch.tensor([0, -1, 0], device=device)
+    with override(strict=True):
+        result = torch.ops.aten.embedding_dense_backward(gradient, tokens, 2, -1, False)
+    assert result.tolist() == [[2, 2], [0, 0]]
+
+
 def test_an_initial_value_is_one_of_the_terms(override, device):
     index, source = paired_index(device), cancelling(ROWS, WIDTH, device=device)
     with override(precision="exact", strict=True):
@@ -336,6 +343,15 @@ def test_views_that_start_together_keep_their_own_sorts(device, sorts):
         kept_sorts.sorts_of(view, ROWS, GROUPS) for view in (index[:ROWS], index[::2], index[:ROWS])
     )
     assert first is again is not other
+
+
+@pytest.mark.parametrize("device", [torch.device("cpu")])  # a GPU sorts no vector this short
+def test_operators_share_a_kept_sort(override, sorts):
+    index, source = torch.empty(ROWS, dtype=torch.int64).random_(GROUPS), torch.ones(ROWS)
+    with override(strict=True):
+        for _ in range(2):
+            torch.zeros(GROUPS).index_add_(0, index, source).scatter_add_(0, index, source)
+    assert len(sorts) == 1
 
 
 def test_a_kept_sort_is_never_stale(override, device, sorts):

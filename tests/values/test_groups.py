@@ -12,6 +12,7 @@ from cute_vsum import Groups, mean, norm, reduce
 from cute_vsum.runtime import sorting
 from tests import caches, oracle
 from tests.oracle import small_integers
+from tests.processes import ROOT
 
 WIDTHS = [1, 3, 32]  # on a GPU, narrow rows go by atomics and wide ones by a sort
 
@@ -218,3 +219,8 @@ def freed(tensor):
 def test_meta_tensors():
     x, index = torch.empty(5, 7, device="meta"), torch.empty(7, dtype=torch.int32, device="meta")
     assert mean(x, dim=1, by=Groups.from_index(index, 3)).shape == (5, 3)
+
+
+def test_opens_the_stored_pickle_of_a_release():
+    both = pickle.loads((ROOT / "tests/data/groups_0_2.pickle").read_bytes())
+    assert [reduce(torch.tensor([1.0, 2, 4]), by=by).tolist() for by in both] == [[2, 5], [1, 6]]

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from cute_vsum.interop import operators
+from cute_vsum.interop.products import counted
 from cute_vsum.interop.sharded import ranks, shards, sinks, subtotals
 from cute_vsum.interop.sharded.ranks import RankGrid
 from cute_vsum.interop.sharded.shards import DTensor, Mesh, Placement
@@ -157,7 +158,7 @@ def _sums_behind(options: Options, own: Sequence[Tensor]) -> list[tuple[Options,
         return [(terms, own)]
     values, weights, masks = own[0], own[1] if options.weighted else None, own[1 + options.weighted :]
     if options.ignore_nan:
-        masks = [subtotals.counted(values, weights, masks[0] if masks else None)]
+        masks = [counted(values, weights, masks[0] if masks else None)]
     terms = terms._replace(ignore_nan=False, masked=bool(masks))
     if weights is None:
         return [(terms, [values, *masks]), (terms._replace(masked=False), [masks[0].expand(values.shape)])]

@@ -1,7 +1,5 @@
 """Turns totals that have met into results, by the same steps as a kernel's sink and so to the same bits."""
 
-from math import nan
-
 import torch
 from torch import Tensor
 
@@ -36,7 +34,7 @@ def of_totals(options: Options, dtype: torch.dtype, totals: Tensor, divisors: Te
         means = torch.complex(totals.real / divisors, totals.imag / divisors)
     else:
         means = totals / divisors
-    return of_subtotals(torch.where(is_empty, _empty(options), means)[None], dtype)
+    return of_subtotals(torch.where(is_empty, options.empty_mean, means)[None], dtype)
 
 
 def of_states(options: Options, dtype: torch.dtype, states: Tensor, count: int = 1) -> Tensor:
@@ -47,7 +45,7 @@ def of_states(options: Options, dtype: torch.dtype, states: Tensor, count: int =
     if options.sink == "mean" and dtype.to_real() == torch.float64:
         # This needs more than each state's nearest float64, and no kernel divides stored states.
         problem = Problem(Term(NAMES[dtype], masked=len(states) > parts), "mean", NAMES[dtype])
-        values = cpu.divide_states(problem, states.cpu().numpy(), count, _empty(options))
+        values = cpu.divide_states(problem, states.cpu().numpy(), count, options.empty_mean)
         return _joined([states.new_full((), value, dtype=torch.float64) for value in values])
     totals = [exact_states.rounded(state, torch.float64) for state in states]
     return of_totals(options, dtype, _joined(totals[:parts]), totals[-1] if len(totals) > parts else count)
@@ -55,7 +53,3 @@ def of_states(options: Options, dtype: torch.dtype, states: Tensor, count: int =
 
 def _joined(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.complex(*parts)
-
-
-def _empty(options: Options) -> float:
-    return nan if options.empty is None else options.empty

@@ -17,9 +17,8 @@ from cute_vsum.interop.sharded import many, ranks, shares, sinks
 from cute_vsum.interop.sharded.kinds import kinds_of
 from cute_vsum.interop.sharded.ranks import Group
 from cute_vsum.runtime import states
+from cute_vsum.runtime.lists import Convert
 from cute_vsum.runtime.options import Options
-
-Convert = Callable[[Options, Sequence[Tensor]], Sequence[Tensor]]
 
 
 @ranks.between_graphs

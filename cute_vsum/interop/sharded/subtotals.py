@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from cute_vsum.interop import exact_states, operators
+from cute_vsum.interop.products import counted
 from cute_vsum.plan import dtypes
 from cute_vsum.plan.terms import Term
 from cute_vsum.runtime.checks import NAMES
@@ -33,16 +34,6 @@ def add_to_states(
         parts = [list(map(torch.real, tensors)), [tensor.imag for tensor in tensors if tensor.is_complex()]]
     for state, part in zip(targets, parts, strict=False):
         exact_states.add(state, part, weights, where, options.transform, options.ignore_nan)
-
-
-def counted(values: Tensor, weights: Tensor | None, where: Tensor | None) -> Tensor:
-    """Return the positions that `ignore_nan` and a mask leave."""
-    values = values.detach()
-    if values.is_complex():
-        return counted(values.real, weights, counted(values.imag, weights, where))
-    if weights is not None:
-        values = values.double() * weights.detach().double()
-    return values == values if where is None else (values == values) & where
 
 
 def pieces_of(options: Options, operands: Sequence[Tensor], wide: torch.dtype, count: int) -> Tensor:

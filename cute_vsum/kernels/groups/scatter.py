@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, Uint64, cute, select_
 
-from cute_vsum.kernels import arguments, launch
+from cute_vsum.kernels import arguments
 from cute_vsum.kernels.accumulate import fixed_point, terms
 from cute_vsum.kernels.arguments import Arguments
 from cute_vsum.kernels.finish import fixed_point as finish_fixed_point
@@ -18,6 +18,7 @@ from cute_vsum.kernels.load import axes
 from cute_vsum.kernels.load.packets import Addresses, Packet
 from cute_vsum.kernels.primitives import control
 from cute_vsum.kernels.primitives.arithmetic import Divisor, divide_with_remainder, divisor_of
+from cute_vsum.kernels.start import start
 from cute_vsum.plan.grids import ceil_div
 from cute_vsum.plan.groups import BAD_INDEX
 from cute_vsum.plan.spec import KernelSpec
@@ -50,15 +51,13 @@ def launch_scatter(spec: Constexpr[KernelSpec], *values: Any) -> None:
 def _launch_round(spec: Constexpr[KernelSpec], job: Scatter, rows: Int64, given: Arguments) -> None:
     words = Int64(job.totals.pitch) * (spec.problem.channels * most_planes(spec)) + HEADER_WORDS
     clearers = cutlass.min(ceil_div(words, spec.max_threads), given.tile.blocks)
-    launch.start(
-        spec, clear_kernel(spec, job.totals), clearers, spec.max_threads, given.stream, is_sequel=True
-    )
+    start(spec, clear_kernel(spec, job.totals), clearers, spec.max_threads, given.stream, is_sequel=True)
     first = Int64(0)
     while first < rows:
         end = cutlass.min(first + rows_per_launch(spec), rows)
         kernel = scatter_kernel(spec, job, first, end)
         blocks = job.tiles.value * Int64(job.splits)
-        launch.start(spec, kernel, blocks, spec.max_threads, given.stream, is_sequel=True)
+        start(spec, kernel, blocks, spec.max_threads, given.stream, is_sequel=True)
         first = end
         if cutlass.const_expr(spec.is_fixed_point):
             if end < rows:
@@ -68,7 +67,7 @@ def _launch_round(spec: Constexpr[KernelSpec], job: Scatter, rows: Int64, given:
 def _launch_by_output(spec: KernelSpec, kernel: Any, job: Scatter, stream: Any, *others: Any) -> None:
     spec = spec._replace(max_threads=fixed_point_threads(spec) if spec.is_fixed_point else 256)
     blocks = cutlass.max(ceil_div(job.totals.pitch, spec.max_threads), 1)
-    launch.start(spec, kernel(spec, job, *others), blocks, spec.max_threads, stream, is_sequel=True)
+    start(spec, kernel(spec, job, *others), blocks, spec.max_threads, stream, is_sequel=True)
 
 
 @cute.kernel

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Boolean, Constexpr, Float64, Int32, Int64, Uint32, cute, select_
 
-from cute_vsum.kernels import arguments, launch
+from cute_vsum.kernels import arguments
 from cute_vsum.kernels.accumulate import registers
 from cute_vsum.kernels.arguments import Arguments
 from cute_vsum.kernels.finish import fixed_point as finish_fixed_point
@@ -20,8 +20,10 @@ from cute_vsum.kernels.groups.stretch import Team, Tree
 from cute_vsum.kernels.load import axes
 from cute_vsum.kernels.primitives import control
 from cute_vsum.kernels.primitives.arithmetic import Divisor, divide_with_remainder, divisor_of
+from cute_vsum.kernels.start import start
 from cute_vsum.plan.grids import ceil_div
-from cute_vsum.plan.groups import BAD_INDEX, BAD_OFFSETS, LOG_WARP_THREADS
+from cute_vsum.plan.groups import BAD_INDEX, BAD_OFFSETS
+from cute_vsum.plan.segments import LOG_WARP_THREADS
 from cute_vsum.plan.spec import WARP_THREADS, KernelSpec
 
 # An upper level of so few nodes is not worth its launch in a repair, which seldom has work.
@@ -113,7 +115,7 @@ def _launch(
     # Another kernel may leave old operands in a cache, which only a plain launch is sure to empty.
     follows_sort = Boolean(kernel is nodes_kernel) & deal.follows_sort
     is_sequel = Boolean(spec.is_repair) | follows_sort | (tree.levels > 0)
-    launch.start(spec, call, blocks, spec.max_threads, given.stream, is_sequel)
+    start(spec, call, blocks, spec.max_threads, given.stream, is_sequel)
 
 
 def _has_work(spec: KernelSpec, scratch: Int64) -> Boolean:

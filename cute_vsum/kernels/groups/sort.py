@@ -1,7 +1,7 @@
 """A stable counting sort of an index, in one launch where a radix sort takes ten.
 
 Each block owns a range of *buckets* and reads the whole index twice, so no block needs another. Bucket 0
-is the rows of no group, bucket g + 1 is group g, and the last takes every index that is too large.
+is the rows of no group, bucket g + 1 is group g, and the last takes every index that is out of range.
 
 That is quick only for a short index. But it can be left to the GPU to decide whether to run it, so it also
 mends the kept sort of any index that no longer matches a copy of its buckets.
@@ -13,13 +13,13 @@ import cuda.bindings.driver as cuda
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, Uint32, cute
 
-from cute_vsum.kernels import launch
 from cute_vsum.kernels.finish import repair
 from cute_vsum.kernels.groups import operands
 from cute_vsum.kernels.primitives import control, memory
+from cute_vsum.kernels.start import start
 from cute_vsum.plan.dtypes import TYPES
 from cute_vsum.plan.grids import ceil_div
-from cute_vsum.plan.groups import SORT_BLOCK_BUCKETS
+from cute_vsum.plan.sort import SORT_BLOCK_BUCKETS
 from cute_vsum.plan.spec import WARP_THREADS, KernelSpec
 
 COPY_THREADS, COPY_LOADS = 256, 4
@@ -64,10 +64,10 @@ def launch_sort(
     job = Sort(index, stride * TYPES[spec.labels].size, order, offsets, *sizes)
     if cutlass.const_expr(spec.program != "short_sort"):
         copiers = cutlass.max(ceil_div(rows, COPY_THREADS * COPY_LOADS), 1)
-        launch.start(spec, copy_kernel(spec, job, copy, scratch), copiers, COPY_THREADS, stream)
+        start(spec, copy_kernel(spec, job, copy, scratch), copiers, COPY_THREADS, stream)
     if cutlass.const_expr(spec.program != "copy_index"):
         kernel = sort_kernel(spec, job, scratch)
-        launch.start(spec, kernel, ceil_div(groups + 2, buckets), spec.max_threads, stream, spec.is_repair)
+        start(spec, kernel, ceil_div(groups + 2, buckets), spec.max_threads, stream, spec.is_repair)
 
 
 @cute.kernel

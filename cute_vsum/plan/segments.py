@@ -1,0 +1,95 @@
+"""How a sum by offsets, or by a sorted index, is dealt to warps and cut into nodes."""
+
+from typing import Final, NamedTuple
+
+from cute_vsum.plan import tuning
+from cute_vsum.plan.grids import MAX_BLOCKS, SegmentTile
+from cute_vsum.plan.spec import FIRST_PARTIAL_WORD, PACKET_BYTES, KernelSpec, Step
+from cute_vsum.plan.strided import NARROW_INDEX_BITS
+from cute_vsum.plan.tiles import MAX_THREAD_WORDS
+from cute_vsum.plan.tuning import Card
+
+LOG_WARP_THREADS: Final = 5
+
+# From times on an NVIDIA H100 80GB HBM3, and used on every card.
+SEGMENT_THREADS = 128
+LOG_SHORT_GROUP_ROWS = 6
+THIN_BLOCKS_PER_MULTIPROCESSOR = 96
+
+
+class SegmentClass(NamedTuple):
+    """All that a plan by offsets depends on. The sizes are rounded up."""
+
+    is_sorted: bool
+    labels: str
+    items: int
+    readers: tuple[str, ...]
+    kept_rank: int
+    has_adjacent_rows: bool  # closer in memory than its columns are
+    log_rows: int
+    log_width: int
+    log_groups: int
+
+
+def segment_step(spec: KernelSpec, kind: SegmentClass, card: Card) -> Step:
+    items = 1 if spec.is_fixed_point else kind.items
+    while items > 1 and items * spec.node_words > MAX_THREAD_WORDS:
+        items //= 2
+    log_packets = max(kind.log_width - (items.bit_length() - 1), 0)
+    log_lanes = 0 if kind.has_adjacent_rows else min(log_packets, LOG_WARP_THREADS)
+    log_slots, log_length = LOG_WARP_THREADS - log_lanes, kind.log_rows - kind.log_groups
+    packet_bytes = items * sum(spec.operand_bytes)
+    log_loads = 2 if items > 4 or packet_bytes > PACKET_BYTES else 3 if log_lanes or packet_bytes > 4 else 4
+    log_members = min(max(log_length - log_loads, 0), log_slots)
+    log_leaf = _log_leaf(spec, log_slots, log_length)
+
+    log_tasks = max(kind.log_groups, kind.log_rows - log_leaf) + log_packets - log_lanes
+    is_wide = max(log_tasks, kind.log_rows, kind.log_width) > NARROW_INDEX_BITS
+    is_thin = log_length <= 0 and log_slots == 0  # starting a block for every few groups would be the limit
+    spec = spec._replace(
+        mapping="sorted" if kind.is_sorted else "segments",
+        finish="alone" if log_slots == 0 else "single_pass",
+        labels=kind.labels,
+        items=items,
+        readers=kind.readers if items > 1 else spec.readers,
+        loads=2**log_loads,
+        max_threads=min(SEGMENT_THREADS, tuning.fixed_point_threads(spec) if spec.is_fixed_point else 1024),
+        kept_rank=kind.kept_rank,
+        summed_rank=1,
+        wide=is_wide,
+        is_thin=is_thin,
+    )
+    most_blocks = THIN_BLOCKS_PER_MULTIPROCESSOR * card.multiprocessors if is_thin else MAX_BLOCKS
+    if spec.is_repair:  # it seldom has work, and then its blocks must be few
+        most_blocks = tuning.resident_blocks(spec, card) * card.multiprocessors
+    short_rows = 2 ** (log_members + log_loads + 3)
+    tile = SegmentTile(log_lanes, log_members, short_rows, log_leaf, max(log_slots + 3, 5), most_blocks)
+    needs_flag = spec.is_bounds or spec.is_repair
+    return Step(_with_occupancy(spec, log_length), tile, FIRST_PARTIAL_WORD if needs_flag else 0)
+
+
+def _log_leaf(spec: KernelSpec, log_slots: int, log_length: int) -> int:
+    """Small leaves spread a long group well. But each is searched for, and its node takes memory."""
+    if spec.is_fixed_point or (log_slots == LOG_WARP_THREADS and log_length <= 8):
+        log_leaf = log_slots + 9
+    else:
+        log_leaf = log_slots + (7 if log_length > 0 else 6)
+    while 8 * spec.node_words > (spec.operand_bytes[0] << log_leaf) // 8:  # an eighth of the input
+        log_leaf += 1
+    return log_leaf
+
+
+def _with_occupancy(spec: KernelSpec, log_length: int) -> KernelSpec:
+    """Set the blocks that an SM must have registers for, and cut the loads to fit. The tile stays."""
+    is_simple = (
+        len(spec.readers) == 1 and spec.problem.channels == 1 and spec.kept_rank == 2 and not spec.wide
+    )
+    if not is_simple or spec.accumulator not in ("float32", "float64", "interval") or spec.arch != 90:
+        return spec  # it has no registers to spare
+    if spec.items == 1:
+        return spec._replace(min_blocks=10 if spec.operand_bytes[0] <= 4 and not spec.takes_turns else 6)
+    is_alone = spec.finish == "alone"
+    # Short groups gain more from many warps than from many loads in each.
+    if (spec.is_thin and spec.loads == 4) if is_alone else log_length <= LOG_SHORT_GROUP_ROWS:
+        return spec._replace(loads=4, min_blocks=8 if spec.node_words <= 8 else 7)
+    return spec._replace(min_blocks=6 if is_alone else 5)
