@@ -90,6 +90,7 @@ def _with_occupancy(spec: KernelSpec, log_length: int) -> KernelSpec:
         return spec._replace(min_blocks=10 if spec.operand_bytes[0] <= 4 and not spec.takes_turns else 6)
     is_alone = spec.finish == "alone"
     # Short groups gain more from many warps than from many loads in each.
-    if (spec.is_thin and spec.loads == 4) if is_alone else log_length <= LOG_SHORT_GROUP_ROWS:
-        return spec._replace(loads=4, min_blocks=8 if spec.node_words <= 8 else 7)
+    is_short = (spec.is_thin and spec.loads == 4) if is_alone else log_length <= LOG_SHORT_GROUP_ROWS
+    if is_short and spec.node_words <= 8:  # more words would spill
+        return spec._replace(loads=4, min_blocks=8)
     return spec._replace(min_blocks=6 if is_alone else 5)
