@@ -19,7 +19,7 @@ def embedding_backward(
     require_type(gradient.dtype, FLOATS)
     rules.require_index(tokens, gradient)
     require(size > 0, "the embedding has no rows")
-    tokens = tokens.reshape(-1)
+    tokens = tokens.reshape(-1).long()  # beside int32 tokens, the padding and the size would be cut short
     # Padding is skipped, even if it is negative. Any other negative token must fail as one that is too large.
     by = Grouping(tokens.where(tokens >= 0, size).masked_fill_(tokens == padding, -1), size)
     rows = gradient.reshape(tokens.shape[0], gradient.shape[-1])

@@ -49,9 +49,9 @@ def update_at(
     index = positions[0]
     if len(dims) > 1:
         index = index.long().clamp(-1, target.shape[0])  # so that no product wraps into range
-        for position, extent in zip(positions[1:], target.shape[1:], strict=False):
+        for position, extent in zip(map(Tensor.long, positions[1:]), target.shape[1:], strict=False):
             is_outside = (position < 0) | (position >= extent)
-            index = position.long().add(index, alpha=extent).masked_fill_(is_outside, -1)
+            index = position.add(index, alpha=extent).masked_fill_(is_outside, -1)
     rows = target.flatten(0, len(dims) - 1)
     update_rows(rows, 0, index.reshape(-1), source.reshape(index.numel(), *rows.shape[1:]), how)
     if rows.data_ptr() != target.data_ptr():  # no view could join the dimensions

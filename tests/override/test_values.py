@@ -179,6 +179,14 @@ def test_negative_padding_is_skipped(override, device):
     assert result.tolist() == [[2, 2], [0, 0]]
 
 
+@pytest.mark.parametrize("padding", [2**32, 2**32 + 1, -(2**32)])
+def test_padding_beyond_the_tokens_type_skips_nothing(override, device, padding):
+    gradient, tokens = torch.ones(2, 1, device=device), torch.tensor([0, 1], dtype=torch.int32, device=device)
+    with override(strict=True):
+        result = torch.ops.aten.embedding_dense_backward(gradient, tokens, 2, padding, False)
+    assert result.tolist() == [[1], [1]]
+
+
 def test_an_initial_value_is_one_of_the_terms(override, device):
     index, source = paired_index(device), cancelling(ROWS, WIDTH, device=device)
     with override(precision="exact", strict=True):
