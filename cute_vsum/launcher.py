@@ -137,9 +137,10 @@ class GroupsLauncher:
     def scatter(self, job: GroupedSum, targets: Addresses, addresses: Addresses, index: Labels) -> None:
         launch, passes, axes = self._scatter(job, index.type, index.negatives)
         table = allocator_for(self._index)((passes.table_words,), (1,), torch.int64)
-        sizes = index.address, index.stride, table.data_ptr(), job.groups, passes.padded_width
+        sizes = index.address, index.stride, job.groups, passes.padded_width
+        planes = table.data_ptr(), passes.table_words, *passes.window, passes.rounds
         for part in passes.parts:
-            launch.run(targets + addresses + sizes + (*passes.window, passes.rounds, *part) + axes)
+            launch.run(targets + addresses + sizes + planes + part + axes)
 
     def _prepare_segments(
         self, job: GroupedSum, labels: str, is_sorted: bool, phases: Addresses

@@ -86,15 +86,13 @@ def all_as_real(options: Options, tensors: Sequence[Tensor]) -> Sequence[Tensor]
 
 
 def _complex_norm(options: Options, tensor: Tensor, out: Tensor | None) -> Tensor:
-    """The parts are one more dimension to sum."""
     parts = _as_real(tensor, options.sink, "tensor")
-    dims = checks.resolve_dims(options.dim, tensor.dim())
-    options = options.resolved(None if dims is None else (*dims, tensor.dim()), options.dtype)
+    options = options.resolved(checks.with_parts(options.dim, tensor.dim()), options.dtype)
     if out is None:
         result = route.run(options, (parts,), None)
         return result.squeeze(-1) if options.keepdim else result
     checks.check_tensor(out, "out")
-    checks.check_out_shape(out.shape, checks.result_shape(tensor.shape, dims, options.keepdim))
+    checks.check_out_shape(out.shape, checks.result_shape(tensor.shape, options.dim, options.keepdim))
     target = out
     if options.keepdim:
         target = out[..., None] if tensor.dim() else out.view(1)

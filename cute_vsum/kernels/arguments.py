@@ -18,7 +18,7 @@ LEADING_SIZES = {
     "columns": 0,
     "segments": 6,
     "sorted": 6,
-    "scatter": 10,
+    "scatter": 11,
 }
 
 

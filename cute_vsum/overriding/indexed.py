@@ -95,7 +95,7 @@ def index_put(
 
 
 def _only_vector(tensor: Tensor, indices: list[Tensor | None]) -> Tensor | None:
-    """Find `tensor[..., index]`. That is the usual call, and the general way takes the host twice as long."""
+    """Find a lone vector, as in `tensor[:, index]`: the usual call, which needs none of the general views."""
     if not 0 < len(indices) <= tensor.dim():
         return None
     *earlier, index = indices
@@ -130,10 +130,9 @@ def _positions_by_dim(tensor: Tensor, indices: list[Tensor | None]) -> dict[int,
 
 def _scatter(target: Tensor, dim: int, index: Tensor, source: Tensor, how: Combination) -> None:
     """Dimensions along which the index was expanded stay whole, as the columns of rows."""
-    if index.dim() == 1:  # a view would have a version of its own, and so undo a kept sort
-        return update_rows(target, dim, index, source, how)
     dims = [d for d in range(index.dim()) if d == dim or (index.stride(d) and index.shape[d] > 1)]
-    index = index.as_strided([index.shape[d] for d in dims], [index.stride(d) for d in dims])
+    if len(dims) < index.dim():  # a needless view would have its own version, and so undo a kept sort
+        index = index.as_strided([index.shape[d] for d in dims], [index.stride(d) for d in dims])
     if len(dims) == 1:
         return update_rows(target, dim, index, source, how)
     grid = torch.meshgrid(*(torch.arange(n, device=index.device) for n in index.shape), indexing="ij")

@@ -35,10 +35,9 @@ def norm(
         return call.run(options, (tensor,))[0]
     if options.sink != "root":
         return call.run(options, (tensor.to(dtype or tensor.dtype).abs(),))[0]
-    dims = checks.resolve_dims(dims, tensor.dim())
-    options = options._replace(dim=None if dims is None else (*dims, tensor.dim()), keepdim=False)
+    options = options._replace(dim=checks.with_parts(dims, tensor.dim()))
     result, _ = call.run(options, (torch.view_as_real(tensor),))
-    return result.view(checks.result_shape(tensor.shape, dims, keepdim))
+    return result.squeeze(-1) if keepdim else result
 
 
 def foreach_norm(

@@ -221,6 +221,12 @@ def resolve_dims(given: tuple[int, ...] | None, rank: int) -> tuple[int, ...] | 
     return tuple(sorted(dims)) if dims and rank else None  # as in torch, no dimensions means all
 
 
+def with_parts(given: tuple[int, ...] | None, rank: int) -> tuple[int, ...] | None:
+    """Return the dims to sum of a complex tensor's `view_as_real`, whose parts are one more."""
+    dims = resolve_dims(given, rank)
+    return None if dims is None else (*dims, rank)
+
+
 def _resolve_result(options: Options, numbers: Sequence[Tensor], out: Tensor | None) -> str:
     dtype = options.dtype
     if out is not None:

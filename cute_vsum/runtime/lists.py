@@ -12,7 +12,7 @@ from torch import Tensor
 from cute_vsum.plan import dtypes, layout
 from cute_vsum.runtime import call, checks, memory, states
 from cute_vsum.runtime.call import Results
-from cute_vsum.runtime.checks import DTYPES, NAMES
+from cute_vsum.runtime.checks import DTYPES
 from cute_vsum.runtime.memo import Memo, picker
 from cute_vsum.runtime.options import Options
 from cute_vsum.runtime.pieces import Piece, cut
@@ -83,10 +83,8 @@ class ListCall:
         return [pick(tensors) for pick in self._type_pickers]
 
     def _needs_state(self, piece: Piece) -> bool:
-        """Integers too meet exactly, as they are rounded once under any precision."""
-        if self.options.sink != "state" and dtypes.is_integer(self._result):
-            return False
-        return self.options.precision == "exact" or dtypes.is_integer(NAMES[piece.dtype])
+        options, result = self.options, DTYPES[self._result]
+        return options.sink == "state" or states.is_needed(options.precision, result, piece.dtype)
 
     def _write_total(
         self, tensors: Sequence[Tensor], located: list[tuple[Piece, list[int]]], out: Tensor

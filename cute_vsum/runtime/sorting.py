@@ -31,8 +31,8 @@ def sort(index: Tensor, size: int, negatives: str = "skipped") -> Sorted:
     allocate = allocator_of(index)
     offsets = allocate((size + 1,), (1,), torch.int32)
     if index.is_cuda and is_short_sort(index.numel(), size, card_of(index.get_device())):
-        index, order = index.resolve_neg(), allocate((index.numel(),), (1,), torch.int64)
-        launcher.sort_index("short_sort", described(index, negatives), order, offsets)
+        order = allocate((index.numel(),), (1,), torch.int64)
+        _launch("short_sort", index, negatives, order, offsets)
         return Sorted(order, offsets)
     # A radix sort makes a pass for each byte of its keys.
     key_type = next(dtype for dtype in KEY_TYPES if size < torch.iinfo(dtype).max)
@@ -80,11 +80,10 @@ def _keys(index: Tensor, size: int, negatives: str, key_type: torch.dtype) -> Te
 
 
 def _copy_of(by: Grouping, new: Sorted) -> Tensor:
-    index = by.labels.resolve_neg()
-    if not index.is_cuda:
-        return index.clone()
-    buckets = allocator_of(index)((len(index),), (1,), torch.int32)
-    launcher.sort_index("copy_index", described(index, by.negatives), *new, buckets)
+    if not by.labels.is_cuda:
+        return by.labels.clone()
+    buckets = allocator_of(by.labels)((len(by.labels),), (1,), torch.int32)
+    _launch("copy_index", by.labels, by.negatives, *new, buckets)
     return buckets
 
 
@@ -93,8 +92,12 @@ def _refresh(known: Kept, by: Grouping) -> bool:
 
     Tell whether the kept sort can be used.
     """
-    index = by.labels.resolve_neg()
-    if not index.is_cuda:
-        return torch.equal(known.copy, index)
-    launcher.sort_index("refresh_sort", described(index, by.negatives), *known.sorted, known.copy)
+    if not by.labels.is_cuda:
+        return torch.equal(known.copy, by.labels)
+    _launch("refresh_sort", by.labels, by.negatives, *known.sorted, known.copy)
     return True
+
+
+def _launch(program: str, index: Tensor, negatives: str, *arrays: Tensor) -> None:
+    index = index.resolve_neg()  # named, so that a copy lives until the launch
+    launcher.sort_index(program, described(index, negatives), *arrays)

@@ -72,7 +72,7 @@ def met_subtotals(
     wide = sinks.subtotal_type(dtype)
     exact, rough = None, [torch.empty(0, dtype=wide, device=device)]
     for share in found:
-        if subtotals.needs_state(options, dtype, share.tensors[0].dtype):
+        if states.is_needed(options.precision, dtype, share.tensors[0].dtype):
             own = _met_states(options, dtype, [share.tensors], share.groups)[0].to(device)
             if share.counts:
                 exact = own if exact is None else exact + own
@@ -112,7 +112,7 @@ def _each(options: Options, dtype: torch.dtype, found: Sequence[Share], device: 
     for share in found:
         if not share.groups:
             results = _sum_here(options, share.tensors)
-        elif subtotals.needs_state(options, dtype, share.tensors[0].dtype):
+        elif states.is_needed(options.precision, dtype, share.tensors[0].dtype):
             met = _met_states(options, dtype, [[tensor] for tensor in share.tensors], share.groups)
             results = torch.stack([sinks.of_states(options, dtype, own) for own in met])
         else:

@@ -101,7 +101,7 @@ def _across_ranks(
 ) -> Tensor:
     assert options.dtype is not None
     types = [operand.dtype for operand in own[: 1 + options.weighted]]
-    if not (is_total and subtotals.needs_state(options, options.dtype, *types)):
+    if not (is_total and states.is_needed(options.precision, options.dtype, *types)):
         return _from_subtotals(options, options.dtype, own, groups, count)
     result = _from_states(options, options.dtype, own, groups, count)
     if torch.is_grad_enabled() and any(operand.requires_grad for operand in own):

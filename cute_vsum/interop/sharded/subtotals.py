@@ -7,19 +7,11 @@ from torch import Tensor
 
 from cute_vsum.interop import exact_states, operators
 from cute_vsum.interop.products import counted
-from cute_vsum.plan import dtypes
 from cute_vsum.plan.terms import Term
 from cute_vsum.runtime.checks import NAMES
 from cute_vsum.runtime.options import Options
 
 WORD = 2.0**64
-
-
-def needs_state(options: Options, result: torch.dtype, *types: torch.dtype) -> bool:
-    """Integers too meet in an exact state, unless the result is an integer, which wraps in any order."""
-    if dtypes.is_integer(NAMES[result]):
-        return False
-    return options.precision == "exact" or all(dtypes.is_integer(NAMES[dtype]) for dtype in types)
 
 
 def add_to_states(

@@ -22,7 +22,7 @@ from cute_vsum.kernels.start import start
 from cute_vsum.plan.grids import ceil_div
 from cute_vsum.plan.groups import BAD_INDEX
 from cute_vsum.plan.spec import KernelSpec
-from cute_vsum.plan.table import HEADER_WORDS, SPARE_PLANES, most_planes, rows_per_launch
+from cute_vsum.plan.table import SPARE_PLANES, rows_per_launch
 from cute_vsum.plan.tuning import fixed_point_threads
 
 
@@ -38,29 +38,36 @@ class Scatter(NamedTuple):
     splits: Int32  # blocks for each tile
 
 
+class Work(NamedTuple):
+    """What sizes the launches. No kernel reads it."""
+
+    rows: Int64
+    table_words: Int64
+    rounds: Int32
+
+
 @cute.jit
 def launch_scatter(spec: Constexpr[KernelSpec], *values: Any) -> None:
     given = arguments.read(spec, values)
-    job, rows, rounds = _describe(spec, given)
-    for turn in cutlass.range(rounds, unroll=1):
-        _launch_round(spec, job._replace(totals=job.totals._replace(is_second_round=turn > 0)), rows, given)
+    job, work = _describe(spec, given)
+    for turn in cutlass.range(work.rounds, unroll=1):
+        _launch_round(spec, job._replace(totals=job.totals._replace(is_second_round=turn > 0)), work, given)
     _launch_by_output(spec, round_table_kernel, job, given.stream, given.target)
 
 
 @cute.jit
-def _launch_round(spec: Constexpr[KernelSpec], job: Scatter, rows: Int64, given: Arguments) -> None:
-    words = Int64(job.totals.pitch) * (spec.problem.channels * most_planes(spec)) + HEADER_WORDS
-    clearers = cutlass.min(ceil_div(words, spec.max_threads), given.tile.blocks)
+def _launch_round(spec: Constexpr[KernelSpec], job: Scatter, work: Work, given: Arguments) -> None:
+    clearers = cutlass.min(ceil_div(work.table_words, spec.max_threads), given.tile.blocks)
     start(spec, clear_kernel(spec, job.totals), clearers, spec.max_threads, given.stream, is_sequel=True)
     first = Int64(0)
-    while first < rows:
-        end = cutlass.min(first + rows_per_launch(spec), rows)
+    while first < work.rows:
+        end = cutlass.min(first + rows_per_launch(spec), work.rows)
         kernel = scatter_kernel(spec, job, first, end)
         blocks = job.tiles.value * Int64(job.splits)
         start(spec, kernel, blocks, spec.max_threads, given.stream, is_sequel=True)
         first = end
         if cutlass.const_expr(spec.is_fixed_point):
-            if end < rows:
+            if end < work.rows:
                 _launch_by_output(spec, carry_kernel, job, given.stream)
 
 
@@ -126,10 +133,9 @@ def round_table_kernel(spec: Constexpr[KernelSpec], job: Scatter, target: Target
         sink.store(spec, _results(spec, job.totals, own, target), target, output)
 
 
-def _describe(spec: KernelSpec, given: Arguments) -> tuple[Scatter, Int64, Int32]:
-    """Also return the numbers of rows and of rounds."""
-    index, stride, address, groups, padded_width, *others = given.sizes
-    first_plane, end_plane, rounds, first_output, outputs, *sizes = others
+def _describe(spec: KernelSpec, given: Arguments) -> tuple[Scatter, Work]:
+    index, stride, groups, padded_width, *others = given.sizes
+    address, table_words, first_plane, end_plane, rounds, first_output, outputs, *sizes = others
     described, rows = operands.describe(spec, given.addresses, index, stride, tuple(sizes))
     width = cutlass.max(Int64(described.packets), 1)
     tiles = ceil_div(width, spec.max_threads)
@@ -142,7 +148,7 @@ def _describe(spec: KernelSpec, given: Arguments) -> tuple[Scatter, Int64, Int32
     )
     divisors = divisor_of(padded_width), divisor_of(lanes), divisor_of(tiles)
     job = Scatter(described, groups, totals, first_output, *divisors, Int32(slots), Int32(splits))
-    return job, rows, Int32(rounds)
+    return job, Work(rows, table_words, Int32(rounds))
 
 
 def _read_batch(
