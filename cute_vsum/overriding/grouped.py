@@ -90,9 +90,11 @@ def _sum_segments(
         return sum_groups(rows, 0, Grouping(offsets), precision, "mean" if reduce == "mean" else "total")
     rules.require_scalar(initial, rows.dtype)
     # One more result takes the rows before the first segment and after the last.
-    size = offsets.shape[0]
+    size, offsets = offsets.shape[0], offsets.long().contiguous()
     positions = torch.arange(rows.shape[0], device=rows.device)
-    index = (torch.searchsorted(offsets.long().contiguous(), positions, right=True) - 1) % size
+    index = (torch.searchsorted(offsets, positions, right=True) - 1) % size
+    is_bad = (offsets[1:] < offsets[:-1]).any() | (offsets[0] < 0) | (offsets[-1] > rows.shape[0])
+    index.masked_fill_(is_bad, size)  # which fails as out of range, with no wait for the GPU
     results = rows.new_full((size, *rows.shape[1:]), initial)
     update_rows(results, 0, index, rows, Combination(precision))
     return results[:-1]

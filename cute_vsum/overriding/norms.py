@@ -11,9 +11,9 @@ from cute_vsum.overriding.rules import INEXACT, require, require_type
 from cute_vsum.plan.terms import NORMS
 from cute_vsum.runtime import call, checks, lists
 from cute_vsum.runtime.options import Options, term_of_norm
+from cute_vsum.support.torch_private import foreach_abs
 
 _UNROUNDED_ORDERS = (0, inf, -inf)  # a count, a maximum and a minimum
-_ALIGNMENT = 16  # bytes, which Inductor asserts of every result of an operator that it calls
 
 
 def norm(
@@ -47,8 +47,7 @@ def foreach_norm(
     if order not in NORMS or not is_uniform or tensors[0].is_complex():
         return None  # unless the order rounds no sum, torch then calls `norm` on each tensor
     norms, _ = lists.run(_options(precision, tensors[0], order, dtype)._replace(form="each"), tensors)
-    spaced = norms.new_empty(len(tensors), _ALIGNMENT // norms.element_size())[:, 0]
-    return list(spaced.copy_(norms).unbind())
+    return list(foreach_abs(norms.unbind()))  # copies them together, each to a storage of its own
 
 
 def _has_single_terms(tensor: Tensor, dims: tuple[int, ...] | None) -> bool:

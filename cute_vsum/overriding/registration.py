@@ -104,16 +104,21 @@ def _hand_back(
 ) -> Any:
     """Torch's kernel runs even in a strict scope, so that a bad call raises torch's own error."""
     is_strict = scopes[0].strict
-    must_undo = is_strict and operator.is_in_place and not layout.may_repeat(first.shape, first.stride())
-    before = first.clone() if must_undo else None
+    undo = _undo_for(first) if is_strict and operator.is_in_place else None
     result = original()
     for scope in scopes:
         scope.handed_back.setdefault(operator.name, Counter())[reason] += 1
     if not is_strict:
         return result
-    if before is not None:
-        first.copy_(before)
+    if undo is not None:
+        undo()
     raise RuntimeError(
         f"cute_vsum.override(strict=True) cannot take this call of {operator.name}: {reason}; "
         "without strict, torch's kernel serves it"
     )
+
+
+def _undo_for(target: torch.Tensor) -> Callable[[], object]:
+    if layout.may_repeat(target.shape, target.stride()):  # `copy_` would refuse it
+        target = target.as_strided((layout.footprint(target.shape, target.stride()),), (1,))
+    return partial(target.copy_, target.clone())

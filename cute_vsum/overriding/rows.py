@@ -69,7 +69,12 @@ def _update_all(target: Tensor, dim: int, index: Tensor, source: Tensor, how: Co
         index = torch.cat([torch.arange(size, device=index.device), index])
         target.copy_(_sum_by(index, size, torch.cat([target, source], dim), dim, how))
     else:
-        target.add_(_sum_by(index, size, source, dim, how))
+        _parts(target).add_(_parts(_sum_by(index, size, source, dim, how)))
+
+
+def _parts(tensor: Tensor) -> Tensor:
+    """A complex `add_` multiplies by 1 first, and so turns an infinite part's fellow into NaN."""
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 def _sum_by(index: Tensor, size: int, rows: Tensor, dim: int, how: Combination) -> Tensor:

@@ -40,6 +40,7 @@ below_autograd = torch._C._AutoDispatchBelowAutograd
 forward_mode = forward_ad._set_fwd_grad_enabled
 is_forward_mode_enabled: Callable[[], bool] = torch._C._is_fwd_grad_enabled
 foreach_norm = torch._foreach_norm
+foreach_abs = torch._foreach_abs
 foreach_mul_: Callable[..., object] = torch._foreach_mul_
 dtensor_kind = attrgetter("_spec.mesh", "_spec.placements", "_local_tensor.device", "_local_tensor.dtype")
 dtensor_local = attrgetter("_local_tensor")

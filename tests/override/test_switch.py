@@ -153,6 +153,13 @@ def test_strict_leaves_a_tensor_as_it_was(override, device):
     assert x.tolist() == [1, 1]
 
 
+def test_strict_restores_a_tensor_that_overlaps_itself(override, device):
+    x, index = torch.arange(4.0, device=device), torch.arange(2, device=device)
+    with override(strict=True), pytest.raises(RuntimeError, match="cannot take this call of index_put"):
+        x[1:].unfold(0, 2, 1).index_put_((index,), x.new_ones(2, 2), accumulate=True)
+    assert x.tolist() == [0, 1, 2, 3]
+
+
 def test_autograd_sees_one_write(override, device):
     leaf, index = torch.ones(3, device=device, requires_grad=True), torch.arange(3, device=device)
     with override(strict=True):
@@ -257,10 +264,12 @@ def test_torch_compile_does_not_trace_the_kernels(override, tie):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_norms_of_a_list_are_aligned_for_inductor(override, device, dtype):
+def test_norms_of_a_list_each_have_an_aligned_storage(override, device, dtype):
+    """Inductor asserts the alignment."""
     tensors = [torch.ones(n * n, device=device, dtype=dtype) for n in range(1, 4)]
     with override(strict=True):
         norms = torch._foreach_norm(tensors)
+    assert len({norm.untyped_storage().data_ptr() for norm in norms}) == 3
     assert [(norm.item(), norm.data_ptr() % 16) for norm in norms] == [(1, 0), (2, 0), (3, 0)]
 
 

@@ -172,6 +172,17 @@ def test_an_update_adds_the_rounded_sum(override, device, name):
         assert torch.equal(UPDATES[name](starts, index, source), expected)
 
 
+@pytest.mark.parametrize("precision", ["high", "exact"])
+@pytest.mark.parametrize("name", UPDATES)
+def test_an_update_keeps_complex_parts_apart(override, device, name, precision):
+    parts = torch.tensor([[math.inf, 1], [2, math.nan], [3e38, 1], [3e38, 1]], device=device)
+    source, index = torch.view_as_complex(parts)[:, None], torch.tensor([0, 1, 2, 2], device=device)
+    with override(precision=precision, strict=True):
+        result = UPDATES[name](source.new_zeros(GROUPS, 1), index, source)
+    expected = parts.new_tensor([[math.inf, 1], [2, math.nan], [math.inf, 2], [0, 0], [0, 0]])
+    torch.testing.assert_close(torch.view_as_real(result)[:, 0], expected, rtol=0, atol=0, equal_nan=True)
+
+
 def test_negative_padding_is_skipped(override, device):
     gradient, tokens = torch.ones(3, 2, device=device), torch.tensor([0, -1, 0], device=device)
     with override(strict=True):
@@ -317,6 +328,14 @@ def test_an_index_out_of_range_fails(override, bad):
     ):
         with override(), pytest.raises((IndexError, RuntimeError), match=r"out of (range|bounds)"):
             call()
+
+
+@pytest.mark.parametrize("device", [torch.device("cpu")])  # as above
+@pytest.mark.parametrize("initial", [None, 1.0])
+def test_offsets_that_fall_fail(override, initial):
+    offsets = torch.tensor([3, 1, 4])
+    with override(), pytest.raises(RuntimeError, match="segment_length"):
+        torch.segment_reduce(torch.ones(5), "sum", offsets=offsets, initial=initial)
 
 
 @pytest.mark.parametrize("seed", range(24))
