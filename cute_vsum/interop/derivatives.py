@@ -92,13 +92,14 @@ def result_tangents(saved: Saved, tangents: Sequence[Tensor | None]) -> Results:
 
     (term,), weight_tangent = terms, tangents[1] if options.weighted else None
     if weight_tangent is not None:
-        term = widest(term) + widest(weight_tangent) * widest(
-            _weight_slope(saved, counted, _weighted_mean(saved))
-        )
-    divisor_tangent = None
-    if options.weighted and options.sink == "mean":
-        divisor_tangent = total(zero if weight_tangent is None else weight_tangent, torch.float64)
-    return _sink_tangents(saved, total(term, wide), divisor_tangent)
+        term = widest(term) + widest(weight_tangent) * widest(_weight_slope(saved, counted, None))
+    change = total(term, wide)
+    if not (options.weighted and options.sink == "mean"):
+        return _sink_tangents(saved, change, None)
+    divisor_tangent = total(widest(zero if weight_tangent is None else weight_tangent), torch.float64)
+    if weight_tangent is not None:  # not term by term: torch.func cannot spread over groups from in here
+        change = change - _wide_means(saved) * divisor_tangent
+    return _sink_tangents(saved, change, divisor_tangent)
 
 
 def _listed(saved: Saved, index: int) -> Saved:
@@ -182,12 +183,18 @@ def _term_tangent(saved: Saved, index: int, tangent: Tensor, counted: Tensor | N
     return tangent
 
 
+def _wide_means(saved: Saved) -> Tensor:
+    """A weight's derivative is its value less the mean, which cancels all but the mean's last bits."""
+    dtype = torch.complex128 if saved.inputs[0][1].is_complex else torch.float64
+    precision = "high" if saved.options.precision == "fast" else saved.options.precision
+    options = saved.options._replace(dtype=dtype, precision=precision, empty=0.0)
+    return operators.call(options, saved.operands)[0]
+
+
 def _weighted_mean(saved: Saved) -> WeightedMean | None:
     if saved.options.sink != "mean":
         return None
-    dtype = torch.complex128 if saved.inputs[0][1].is_complex else torch.float64
-    means, _ = operators.call(saved.options._replace(dtype=dtype, empty=0.0), saved.operands)
-    return WeightedMean(saved.ready_to_spread(means), saved.ready_to_spread(saved.divisors != 0))
+    return WeightedMean(*map(saved.ready_to_spread, (_wide_means(saved), saved.divisors != 0)))
 
 
 def _weight_slope(saved: Saved, counted: Tensor | None, mean: WeightedMean | None) -> Tensor:

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 
-from cute_vsum import mean, norm, reduce, reduce_all
+from cute_vsum import Groups, mean, norm, reduce, reduce_all
 from tests.caches import warm
 from tests.oracle import small_integers
 
@@ -71,6 +71,23 @@ def test_gradcheck_of_means_and_norms(device, dtype):
     ):
         check_derivatives(function, x)
     check_derivatives(lambda x, w: mean(x, dim=0, weights=w.exp()), x, leaf(device, 3, 1))
+
+
+@pytest.mark.parametrize("precision", ["fast", "high", "exact"])
+@pytest.mark.parametrize("grouped", [False, True])
+def test_the_mean_of_one_value_does_not_depend_on_its_weight(device, precision, grouped):
+    seeded = torch.Generator().manual_seed(0)
+    x, weights = (torch.rand(2, 100, 1, generator=seeded) / 100 + 1e-3).to(device)
+    by = Groups.from_offsets(torch.arange(101, device=device)) if grouped else None
+
+    def means(weights):
+        return mean(x, dim=0 if grouped else 1, weights=weights, by=by, precision=precision)
+
+    slack = 2.0**-51 * x / weights  # the derivative is (x - mean) / weight, with a mean in float64
+    _, tangent = torch.func.jvp(means, (weights,), (torch.ones_like(weights),))
+    (gradient,) = torch.autograd.grad(means(weights.requires_grad_()).sum(), weights)
+    assert (tangent.view_as(x).abs() <= slack).all()
+    assert (gradient.abs() <= slack).all()
 
 
 def test_backward_keeps_no_input_that_it_does_not_read(device):

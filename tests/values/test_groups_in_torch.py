@@ -76,6 +76,16 @@ def test_hessian(device):
     assert torch.equal(ours, torch.func.hessian(lambda x: (plain(x, index, 3) ** 3).sum())(x))
 
 
+@pytest.mark.parametrize("inner", [torch.func.jacfwd, torch.func.jacrev])
+@pytest.mark.parametrize("outer", [torch.func.jacfwd, torch.func.jacrev])
+def test_nested_transforms_of_a_means_weights(device, outer, inner):
+    x, index = small_integers(6).to(device, torch.float64), torch.tensor(INDEX, device=device) % 3
+    weights, by = torch.arange(1, 7).to(x), Groups.from_index(index, 3)
+    ours = outer(inner(lambda w: mean(x, weights=w, by=by)))(weights)
+    theirs = outer(inner(lambda w: plain(x * w, index, 3) / plain(w, index, 3)))(weights)
+    torch.testing.assert_close(ours, theirs, rtol=1e-13, atol=1e-14)
+
+
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_one_graph_serves_every_size(device, backend):
     def layers(x, index, offsets, nodes):
