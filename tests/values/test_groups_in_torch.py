@@ -79,10 +79,10 @@ def test_hessian(device):
 @pytest.mark.parametrize("inner", [torch.func.jacfwd, torch.func.jacrev])
 @pytest.mark.parametrize("outer", [torch.func.jacfwd, torch.func.jacrev])
 def test_nested_transforms_of_a_means_weights(device, outer, inner):
-    x, index = small_integers(6).to(device, torch.float64), torch.tensor(INDEX, device=device) % 3
+    x, index = small_integers(6).to(device, torch.float64), torch.tensor(INDEX, device=device)
     weights, by = torch.arange(1, 7).to(x), Groups.from_index(index, 3)
-    ours = outer(inner(lambda w: mean(x, weights=w, by=by)))(weights)
-    theirs = outer(inner(lambda w: plain(x * w, index, 3) / plain(w, index, 3)))(weights)
+    ours = outer(inner(lambda w: mean(x, weights=w, by=by, empty=0)))(weights)
+    theirs = outer(inner(lambda w: plain(x * w, index, 3) / plain(w, index, 3).clamp(min=0.5)))(weights)
     torch.testing.assert_close(ours, theirs, rtol=1e-13, atol=1e-14)
 
 
