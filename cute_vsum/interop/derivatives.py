@@ -91,15 +91,21 @@ def result_tangents(saved: Saved, tangents: Sequence[Tensor | None]) -> Results:
         return operators.call(masked, [term.expand(saved.shape), *masks])[0]
 
     (term,), weight_tangent = terms, tangents[1] if options.weighted else None
-    if weight_tangent is not None:
-        term = widest(term) + widest(weight_tangent) * widest(_weight_slope(saved, counted, None))
-    change = total(term, wide)
-    if not (options.weighted and options.sink == "mean"):
-        return _sink_tangents(saved, change, None)
-    divisor_tangent = total(widest(zero if weight_tangent is None else weight_tangent), torch.float64)
-    if weight_tangent is not None:  # not term by term: torch.func cannot spread over groups from in here
-        change = change - _wide_means(saved) * divisor_tangent
-    return _sink_tangents(saved, change, divisor_tangent)
+    is_weighted_mean = options.weighted and options.sink == "mean"
+    if weight_tangent is None:
+        divisor_tangent = total(zero, torch.float64) if is_weighted_mean else None
+        return _sink_tangents(saved, total(term, wide), divisor_tangent)
+    term, weight_tangent, slope = map(widest, (term, weight_tangent, _weight_slope(saved, counted, None)))
+    if not is_weighted_mean:
+        return _sink_tangents(saved, total(term + weight_tangent * slope, wide), None)
+
+    # The means cancel term by term, as constants: torch.func cannot run `gather`'s node from in here.
+    # A difference of zero then brings their own derivatives back.
+    means, divisor_tangent = _wide_means(saved), total(weight_tangent, torch.float64)
+    with torch.no_grad():
+        centres = saved.spread(saved.ready_to_spread(means.detach()))
+    change = total(term + weight_tangent * (slope - centres), wide)
+    return _sink_tangents(saved, change - (means - means.detach()) * divisor_tangent, divisor_tangent)
 
 
 def _listed(saved: Saved, index: int) -> Saved:

@@ -90,6 +90,15 @@ def test_the_mean_of_one_value_does_not_depend_on_its_weight(device, precision, 
     assert (gradient.abs() <= slack).all()
 
 
+@pytest.mark.parametrize("grouped", [False, True])
+def test_a_common_offset_leaves_a_means_tangent_alone(device, grouped):
+    x = torch.arange(3, dtype=torch.float64, device=device) + 1e15
+    by = Groups.from_offsets(torch.tensor([0, 3], device=device)) if grouped else None
+    primals, tangents = (torch.ones_like(x),), (x.new_tensor([0.1, 0.2, -0.3]),)
+    _, tangent = torch.func.jvp(lambda weights: mean(x, weights=weights, by=by), primals, tangents)
+    assert tangent.item() == pytest.approx(-0.4 / 3, rel=1e-15, abs=0)
+
+
 def test_backward_keeps_no_input_that_it_does_not_read(device):
     x, saved = leaf(device, 100), []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor), lambda _: None):
