@@ -75,7 +75,9 @@ def result_tangents(saved: Saved, tangents: Sequence[Tensor | None]) -> Results:
     plain = plain if options.by is None else plain.grouped(options.by)
     zero = next(tangent for tangent in tangents if tangent is not None).new_zeros((), dtype=saved.dtype).real
     saved = saved.part(None)
-    counted = saved.counted()
+    counted, is_weighted_mean = saved.counted(), options.weighted and options.sink == "mean"
+    if is_weighted_mean:
+        counted = _both(counted, saved.spread_in_tangent(saved.divisors != 0))
     terms = [
         zero if tangent is None else _term_tangent(saved, index, tangent, counted)
         for index, tangent in enumerate(tangents if options.form in LIST_FORMS else tangents[:1])
@@ -91,21 +93,18 @@ def result_tangents(saved: Saved, tangents: Sequence[Tensor | None]) -> Results:
         return operators.call(masked, [term.expand(saved.shape), *masks])[0]
 
     (term,), weight_tangent = terms, tangents[1] if options.weighted else None
-    is_weighted_mean = options.weighted and options.sink == "mean"
-    if weight_tangent is None:
-        divisor_tangent = total(zero, torch.float64) if is_weighted_mean else None
-        return _sink_tangents(saved, total(term, wide), divisor_tangent)
-    term, weight_tangent, slope = map(widest, (term, weight_tangent, _weight_slope(saved, counted, None)))
-    if not is_weighted_mean:
-        return _sink_tangents(saved, total(term + weight_tangent * slope, wide), None)
+    if weight_tangent is not None:
+        means = saved.spread_in_tangent(_wide_means(saved)) if is_weighted_mean else None
+        weight_tangent = widest(products.safe(weight_tangent, counted))
+        term = widest(term) + weight_tangent * widest(_weight_slope(saved, counted, means))
+    divisor_tangent = None
+    if is_weighted_mean:
+        divisor_tangent = total(zero if weight_tangent is None else weight_tangent, torch.float64)
+    return _sink_tangents(saved, total(term, wide), divisor_tangent)
 
-    # The means cancel term by term, as constants: torch.func cannot run `gather`'s node from in here.
-    # A difference of zero then brings their own derivatives back.
-    means, divisor_tangent = _wide_means(saved), total(weight_tangent, torch.float64)
-    with torch.no_grad():
-        centres = saved.spread(saved.ready_to_spread(means.detach()))
-    change = total(term + weight_tangent * (slope - centres), wide)
-    return _sink_tangents(saved, change - (means - means.detach()) * divisor_tangent, divisor_tangent)
+
+def _both(counted: Tensor | None, is_filled: Tensor) -> Tensor:
+    return is_filled if counted is None else counted & is_filled
 
 
 def _listed(saved: Saved, index: int) -> Saved:
@@ -203,15 +202,16 @@ def _weighted_mean(saved: Saved) -> WeightedMean | None:
     return WeightedMean(*map(saved.ready_to_spread, (_wide_means(saved), saved.divisors != 0)))
 
 
-def _weight_slope(saved: Saved, counted: Tensor | None, mean: WeightedMean | None) -> Tensor:
+def _weight_slope(saved: Saved, counted: Tensor | None, means: Tensor | None) -> Tensor:
     """Return the change in the total, less any mean times the divisor's, for a unit change in each weight."""
     options, values = saved.options, saved.operands[0]
-    if options.transform is None and mean is None:
+    if options.transform is None and means is None:
         return values if products.is_final(values) else products.safe(values, counted)
     base, power, *_ = TRANSFORMS[options.transform]
     values = products.safe(values, counted)
-    slope: Tensor = base(widest(values) if power > 1 or mean else widened(values, saved.dtype)) ** power
-    return slope if mean is None else slope - saved.spread(mean.means)
+    is_widest = power > 1 or means is not None
+    slope: Tensor = base(widest(values) if is_widest else widened(values, saved.dtype)) ** power
+    return slope if means is None else slope - means
 
 
 def _weight_gradient(
@@ -222,9 +222,8 @@ def _weight_gradient(
         saved.spread(divisor_factor).expand(saved.shape), None, counted, shape, dtype
     )  # fmt: skip
     if mean is not None:
-        is_filled = saved.spread(mean.is_filled)
-        counted = is_filled if counted is None else counted & is_filled
-    slope = _weight_slope(saved, counted, mean)
+        counted = _both(counted, saved.spread(mean.is_filled))
+    slope = _weight_slope(saved, counted, None if mean is None else saved.spread(mean.means))
     if slope.is_complex():
         gradient = products.summed_product(
             (factor.conj() * widened(slope, factor.dtype)).real, None, counted, shape, dtype

@@ -59,6 +59,16 @@ class Saved(NamedTuple):
         columns = ready if self.box is None else ready[(*self.box[:dim], slice(None), *self.box[dim + 1 :])]
         return gather.gather(columns, self.row_groups, dim, self.options.precision)
 
+    def spread_in_tangent(self, tensor: Tensor) -> Tensor:
+        """Spread a tensor like the result over the whole input, inside a formula of forward mode.
+
+        torch.func cannot run `gather`'s node from there. Indexing has a repeatable backward too.
+        """
+        ready = self.ready_to_spread(tensor)
+        if self.options.by is None:
+            return ready
+        return ready[(*[slice(None)] * self.grouped_dim, self.row_groups)]
+
     def counted(self) -> Tensor | None:
         """Return the positions that count, or None if all do, or if their spread gradient is enough."""
         options = self.options

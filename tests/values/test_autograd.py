@@ -91,12 +91,31 @@ def test_the_mean_of_one_value_does_not_depend_on_its_weight(device, precision, 
 
 
 @pytest.mark.parametrize("grouped", [False, True])
-def test_a_common_offset_leaves_a_means_tangent_alone(device, grouped):
-    x = torch.arange(3, dtype=torch.float64, device=device) + 1e15
-    by = Groups.from_offsets(torch.tensor([0, 3], device=device)) if grouped else None
-    primals, tangents = (torch.ones_like(x),), (x.new_tensor([0.1, 0.2, -0.3]),)
-    _, tangent = torch.func.jvp(lambda weights: mean(x, weights=weights, by=by), primals, tangents)
-    assert tangent.item() == pytest.approx(-0.4 / 3, rel=1e-15, abs=0)
+class TestTheTangentOfAMeansWeights:
+    @pytest.fixture(autouse=True)
+    def _setting(self, device, grouped):
+        self.tensor = lambda *values: torch.tensor(values, dtype=torch.float64, device=device)
+        self.by = Groups.from_offsets(torch.tensor([0, 3], device=device)) if grouped else None
+
+    def tangent(self, x, weights, change, where=None):
+        function = partial(mean, x, where=where, by=self.by, empty=0)
+        return torch.func.jvp(lambda weights: function(weights=weights).sum(), (weights,), (change,))[1]
+
+    def test_loses_nothing_to_a_common_offset(self):
+        x, weights, change = self.tensor(0, 1, 2) + 1e15, self.tensor(1, 1, 1), self.tensor(0.1, 0.2, -0.3)
+        orders = torch.func.jvp(lambda x: self.tangent(x, weights, change), (x,), (x,))
+        assert [order.item() for order in orders] == pytest.approx([-0.4 / 3] * 2, rel=1e-15, abs=0)
+
+    def test_survives_a_divisors_tangent_that_overflows(self):
+        change = self.tensor(0, 1, 1.5) * 2.0**1023
+        assert self.tangent(self.tensor(1, 1, 1.5), self.tensor(0, 1, 1), change).item() == 2.0**1019
+
+    @pytest.mark.parametrize(("weights", "masked"), [((1, -1, 0), False), ((1, 1, 1), True)])
+    def test_passes_back_no_nan_from_what_does_not_count(self, weights, masked):
+        x, change = self.tensor(1, 1, torch.nan), self.tensor(1, -1, torch.inf)
+        tangent = partial(self.tangent, where=x == x if masked else None)
+        gradients = torch.func.grad(tangent, (0, 1, 2))(x, self.tensor(*weights), change)
+        assert torch.stack(gradients).tolist() == [[masked / 2, -masked / 2, 0], [0] * 3, [0] * 3]
 
 
 def test_backward_keeps_no_input_that_it_does_not_read(device):
