@@ -5,7 +5,7 @@ position's term. Products are widened like the sum itself, so that one in range 
 that is not.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
 from typing import NamedTuple
@@ -22,7 +22,7 @@ from cute_vsum.runtime.options import LIST_FORMS, Options
 
 
 class WeightedMean(NamedTuple):
-    """What its weights' derivative reads, each ready to spread."""
+    """What its weights' derivative reads."""
 
     means: Tensor
     is_filled: Tensor  # an empty output's values may be anything
@@ -63,7 +63,8 @@ def gradients(
         found[0] = _operand_gradient(saved, 0, _input_gradient, factor)
     if options.weighted and wanted[1]:
         divisor_factor = None if divisor_gradient is None else saved.ready_to_spread(divisor_gradient)
-        formula = partial(_weight_gradient, _weighted_mean(saved), divisor_factor)
+        mean = _weighted_mean(saved, saved.ready_to_spread)
+        formula = partial(_weight_gradient, mean, divisor_factor)
         found[1] = _operand_gradient(saved, 1, formula, factor)
     return found
 
@@ -94,8 +95,8 @@ def result_tangents(saved: Saved, tangents: Sequence[Tensor | None]) -> Results:
 
     (term,), weight_tangent = terms, tangents[1] if options.weighted else None
     if weight_tangent is not None:
-        means = saved.spread_in_tangent(_wide_means(saved)) if is_weighted_mean else None
-        weight_tangent = widest(products.safe(weight_tangent, counted))
+        means, is_filled = _weighted_mean(saved, saved.spread_in_tangent) or (None, None)
+        weight_tangent = widest(products.safe(weight_tangent, _both(counted, is_filled)))
         term = widest(term) + weight_tangent * widest(_weight_slope(saved, counted, means))
     divisor_tangent = None
     if is_weighted_mean:
@@ -103,8 +104,10 @@ def result_tangents(saved: Saved, tangents: Sequence[Tensor | None]) -> Results:
     return _sink_tangents(saved, total(term, wide), divisor_tangent)
 
 
-def _both(counted: Tensor | None, is_filled: Tensor) -> Tensor:
-    return is_filled if counted is None else counted & is_filled
+def _both(counted: Tensor | None, is_filled: Tensor | None) -> Tensor | None:
+    if counted is None or is_filled is None:
+        return is_filled if counted is None else counted
+    return counted & is_filled
 
 
 def _listed(saved: Saved, index: int) -> Saved:
@@ -175,7 +178,11 @@ def _input_gradient(factor: Tensor, saved: Saved) -> Tensor:
     if slope is not None:
         factor = widest(factor) if others and power > 1 else factor
         others.append(slope(products.computable(saved.operands[0])))
-    return products.masked_product(factor, others, saved.counted(), shape, dtype, power)
+    counted = saved.counted()
+    if saved.options.weighted and saved.options.sink == "mean" and not products.is_final(factor):
+        # The factor is zero where there is no divisor, but that would not stop a NaN in a higher derivative.
+        counted = _both(counted, saved.spread(saved.ready_to_spread(saved.divisors != 0)))
+    return products.masked_product(factor, others, counted, shape, dtype, power)
 
 
 def _term_tangent(saved: Saved, index: int, tangent: Tensor, counted: Tensor | None) -> Tensor:
@@ -188,18 +195,15 @@ def _term_tangent(saved: Saved, index: int, tangent: Tensor, counted: Tensor | N
     return tangent
 
 
-def _wide_means(saved: Saved) -> Tensor:
-    """A weight's derivative is its value less the mean, which cancels all but the mean's last bits."""
+def _weighted_mean(saved: Saved, arrange: Callable[[Tensor], Tensor]) -> WeightedMean | None:
+    if saved.options.sink != "mean":
+        return None
+    # A weight's derivative is its value less the mean, which cancels all but the mean's last bits.
     dtype = torch.complex128 if saved.inputs[0][1].is_complex else torch.float64
     precision = "high" if saved.options.precision == "fast" else saved.options.precision
     options = saved.options._replace(dtype=dtype, precision=precision, empty=0.0)
-    return operators.call(options, saved.operands)[0]
-
-
-def _weighted_mean(saved: Saved) -> WeightedMean | None:
-    if saved.options.sink != "mean":
-        return None
-    return WeightedMean(*map(saved.ready_to_spread, (_wide_means(saved), saved.divisors != 0)))
+    means, divisors = operators.call(options, saved.operands)
+    return WeightedMean(arrange(means), arrange((saved.divisors != 0) & (divisors != 0)))
 
 
 def _weight_slope(saved: Saved, counted: Tensor | None, means: Tensor | None) -> Tensor:

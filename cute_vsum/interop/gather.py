@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from cute_vsum.interop import operators
 from cute_vsum.runtime.options import Grouping, Options
@@ -22,6 +23,8 @@ def row_groups(by: Grouping, rows: slice) -> Tensor:
 
 def with_empty_group(tensor: Tensor, dim: int) -> Tensor:
     """Append the zeros that rows of no group get."""
+    if not torch_private.may_hold(tensor.shape[dim] > 0):  # under vmap, `cat` can fail on an empty vector
+        return pad(tensor, (0, 0) * (tensor.dim() - 1 - dim) + (0, 1))
     return torch.cat([tensor, tensor.new_zeros(*tensor.shape[:dim], 1, *tensor.shape[dim + 1 :])], dim)
 
 

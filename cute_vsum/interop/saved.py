@@ -8,6 +8,7 @@ from torch import Tensor
 from cute_vsum.interop import gather
 from cute_vsum.interop.products import counted
 from cute_vsum.runtime.options import Options
+from cute_vsum.support import torch_private
 
 Box = tuple[slice, ...]
 
@@ -65,8 +66,8 @@ class Saved(NamedTuple):
         torch.func cannot run `gather`'s node from there. Indexing has a repeatable backward too.
         """
         ready = self.ready_to_spread(tensor)
-        if self.options.by is None:
-            return ready
+        if self.options.by is None or not torch_private.is_transformed():
+            return self.spread(ready)
         return ready[(*[slice(None)] * self.grouped_dim, self.row_groups)]
 
     def counted(self) -> Tensor | None:

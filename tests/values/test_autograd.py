@@ -117,6 +117,20 @@ class TestTheTangentOfAMeansWeights:
         gradients = torch.func.grad(tangent, (0, 1, 2))(x, self.tensor(*weights), change)
         assert torch.stack(gradients).tolist() == [[masked / 2, -masked / 2, 0], [0] * 3, [0] * 3]
 
+    def test_reaches_no_gradient_of_an_output_without_a_divisor(self):
+        gradient = torch.func.grad(lambda x, w: mean(x, weights=w.sqrt(), by=self.by, empty=0).sum())
+        assert not torch.func.jacfwd(gradient, 1)(self.tensor(1, 2, 3), self.tensor(0, 0, 0)).any()
+
+    def test_is_zero_where_the_divisor_is_only_a_rounding_error(self):
+        weights = self.tensor(0.1, 0.2, 0.7, -0.2, -0.7, -0.1).float()
+        by = self.by and Groups.from_index(torch.zeros_like(weights).long(), 1)
+
+        def constant(weights):
+            return mean(torch.ones_like(weights), weights=weights, by=by, precision="fast", empty=0).sum()
+
+        assert not torch.func.jacfwd(constant)(weights).any()
+        assert not torch.func.jacrev(constant)(weights).any()
+
 
 def test_backward_keeps_no_input_that_it_does_not_read(device):
     x, saved = leaf(device, 100), []

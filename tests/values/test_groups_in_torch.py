@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from torch.autograd import gradcheck, gradgradcheck
+from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.nested import nested_tensor_from_jagged
 
 from cute_vsum import Groups, mean, norm, reduce
@@ -49,6 +49,27 @@ def test_double_backward_is_our_sum(device):
     by = Groups.from_offsets(torch.tensor([0, 3], device=device))
     (gradient,) = torch.autograd.grad(reduce(x, by=by, precision="exact"), x, upstream, create_graph=True)
     assert torch.autograd.grad(gradient, upstream, x.new_tensor([2.0**100, 1, -(2.0**100)]))[0].item() == 1
+
+
+def test_the_backward_of_a_means_tangent_is_our_sum(device):
+    x = torch.arange(4.0, device=device, requires_grad=True)
+    by = Groups.from_offsets(torch.tensor([0, 4], device=device))
+    with forward_ad.dual_level():
+        weights = forward_ad.make_dual(torch.ones_like(x), x.new_tensor([2.0**60, 1, -(2.0**60), 0]))
+        tangent = forward_ad.unpack_dual(mean(x, weights=weights, by=by, precision="exact")).tangent
+    assert torch.autograd.grad(tangent, x)[0][1::2].tolist() == [3 / 16, -1 / 16]
+
+
+@pytest.mark.parametrize("batch", [0, 2])
+def test_derivatives_of_a_batch_with_no_groups(device, batch):
+    x = torch.ones(2, device=device)
+
+    def derivatives(offsets):
+        function = partial(mean, weights=x, by=Groups.from_offsets(offsets))
+        return torch.func.jvp(function, (x,), (x,))[1], torch.func.grad(lambda x: function(x).sum())(x)
+
+    tangents, gradients = torch.vmap(derivatives)(torch.zeros(batch, 1, dtype=torch.int64, device=device))
+    assert (tangents.shape, gradients.tolist()) == ((batch, 0), [[0, 0]] * batch)
 
 
 def test_backward_refuses_an_index_that_has_changed(device):
