@@ -96,8 +96,8 @@ def result_tangents(saved: Saved, tangents: Sequence[Tensor | None]) -> Results:
     (term,), weight_tangent = terms, tangents[1] if options.weighted else None
     if weight_tangent is not None:
         means, is_filled = _weighted_mean(saved, saved.spread_in_tangent) or (None, None)
-        weight_tangent = widest(products.safe(weight_tangent, _both(counted, is_filled)))
-        term = widest(term) + weight_tangent * widest(_weight_slope(saved, counted, means))
+        weight_tangent, slope = widest(weight_tangent), widest(_weight_slope(saved, counted, means))
+        term = widest(term) + products.safe(weight_tangent, _both(counted, is_filled)) * slope
     divisor_tangent = None
     if is_weighted_mean:
         divisor_tangent = total(zero if weight_tangent is None else weight_tangent, torch.float64)

@@ -1,7 +1,7 @@
 """Derivatives, torch.func and torch's modes."""
 
 from functools import partial
-from itertools import product
+from itertools import permutations, product
 
 import pytest
 import torch
@@ -122,14 +122,17 @@ class TestTheTangentOfAMeansWeights:
         assert not torch.func.jacfwd(gradient, 1)(self.tensor(1, 2, 3), self.tensor(0, 0, 0)).any()
 
     def test_is_zero_where_the_divisor_is_only_a_rounding_error(self):
-        weights = self.tensor(0.1, 0.2, 0.7, -0.2, -0.7, -0.1).float()
-        by = self.by and Groups.from_index(torch.zeros_like(weights).long(), 1)
+        cancelling = self.tensor(0.1, 0.2, 0.7, -0.2, -0.7, -0.1).float()
+        weights = torch.stack([cancelling[[*order]] for order in [*permutations(range(6))][::60]], 1)
+        ones, by = torch.ones_like(weights), self.by and Groups.from_index(cancelling.long(), 1)
 
-        def constant(weights):
-            return mean(torch.ones_like(weights), weights=weights, by=by, precision="fast", empty=0).sum()
+        def total(x, weights):
+            return mean(x, dim=0, weights=weights, by=by, precision="fast", empty=0).sum()
 
-        assert not torch.func.jacfwd(constant)(weights).any()
-        assert not torch.func.jacrev(constant)(weights).any()
+        assert weights.is_cuda or total(ones, weights) != 0  # whether a GPU rounds here depends on its plan
+        modes = torch.func.jacfwd, torch.func.jacrev
+        assert not any(mode(total, 1)(ones, weights).any() for mode in modes)
+        torch.testing.assert_close(*(mode(torch.func.grad(total), 1)(ones, weights) for mode in modes))
 
 
 def test_backward_keeps_no_input_that_it_does_not_read(device):
