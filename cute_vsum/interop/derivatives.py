@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from cute_vsum.interop import operators, products, slabs
-from cute_vsum.interop.products import widened, widest
+from cute_vsum.interop.products import both, widened, widest
 from cute_vsum.interop.saved import Saved
 from cute_vsum.plan.terms import TRANSFORMS
 from cute_vsum.runtime.call import Results
@@ -76,9 +76,9 @@ def result_tangents(saved: Saved, tangents: Sequence[Tensor | None]) -> Results:
     plain = plain if options.by is None else plain.grouped(options.by)
     zero = next(tangent for tangent in tangents if tangent is not None).new_zeros((), dtype=saved.dtype).real
     saved = saved.part(None)
-    counted, is_weighted_mean = saved.counted(), options.weighted and options.sink == "mean"
-    if is_weighted_mean:
-        counted = _both(counted, saved.spread_in_tangent(saved.divisors != 0))
+    counted = saved.counted()
+    if options.is_weighted_mean:
+        counted = both(counted, saved.spread_in_tangent(saved.divisors != 0))
     terms = [
         zero if tangent is None else _term_tangent(saved, index, tangent, counted)
         for index, tangent in enumerate(tangents if options.form in LIST_FORMS else tangents[:1])
@@ -95,19 +95,14 @@ def result_tangents(saved: Saved, tangents: Sequence[Tensor | None]) -> Results:
 
     (term,), weight_tangent = terms, tangents[1] if options.weighted else None
     if weight_tangent is not None:
-        means, is_filled = _weighted_mean(saved, saved.spread_in_tangent) or (None, None)
+        mean = _weighted_mean(saved, saved.spread_in_tangent)
+        means, moving = (None, counted) if mean is None else (mean.means, both(counted, mean.is_filled))
         weight_tangent, slope = widest(weight_tangent), widest(_weight_slope(saved, counted, means))
-        term = widest(term) + products.safe(weight_tangent, _both(counted, is_filled)) * slope
+        term = widest(term) + products.safe(weight_tangent, moving) * slope
     divisor_tangent = None
-    if is_weighted_mean:
+    if options.is_weighted_mean:
         divisor_tangent = total(zero if weight_tangent is None else weight_tangent, torch.float64)
     return _sink_tangents(saved, total(term, wide), divisor_tangent)
-
-
-def _both(counted: Tensor | None, is_filled: Tensor | None) -> Tensor | None:
-    if counted is None or is_filled is None:
-        return is_filled if counted is None else counted
-    return counted & is_filled
 
 
 def _listed(saved: Saved, index: int) -> Saved:
@@ -179,9 +174,9 @@ def _input_gradient(factor: Tensor, saved: Saved) -> Tensor:
         factor = widest(factor) if others and power > 1 else factor
         others.append(slope(products.computable(saved.operands[0])))
     counted = saved.counted()
-    if saved.options.weighted and saved.options.sink == "mean" and not products.is_final(factor):
+    if saved.options.is_weighted_mean and not products.is_final(factor):
         # The factor is zero where there is no divisor, but that would not stop a NaN in a higher derivative.
-        counted = _both(counted, saved.spread(saved.ready_to_spread(saved.divisors != 0)))
+        counted = both(counted, saved.spread(saved.ready_to_spread(saved.divisors != 0)))
     return products.masked_product(factor, others, counted, shape, dtype, power)
 
 
@@ -226,7 +221,7 @@ def _weight_gradient(
         saved.spread(divisor_factor).expand(saved.shape), None, counted, shape, dtype
     )  # fmt: skip
     if mean is not None:
-        counted = _both(counted, saved.spread(mean.is_filled))
+        counted = both(counted, saved.spread(mean.is_filled))
     slope = _weight_slope(saved, counted, None if mean is None else saved.spread(mean.means))
     if slope.is_complex():
         gradient = products.summed_product(

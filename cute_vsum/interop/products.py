@@ -112,6 +112,11 @@ def summed_product(
     return operators.call(options, operands)[0].view(shape).to(dtype)
 
 
+def both(mask: Tensor | None, other: Tensor) -> Tensor:
+    """Return the positions that two masks leave. None leaves all."""
+    return other if mask is None else other & mask
+
+
 def counted(values: Tensor, weights: Tensor | None, mask: Tensor | None) -> Tensor:
     """Return the positions that a mask leaves, and whose product has no NaN in either part."""
     values = values.detach()
@@ -119,4 +124,4 @@ def counted(values: Tensor, weights: Tensor | None, mask: Tensor | None) -> Tens
         return counted(values.real, weights, counted(values.imag, weights, mask))
     if weights is not None:
         values = widened(values, weights.dtype) * widened(weights.detach(), values.dtype)
-    return values == values if mask is None else (values == values) & mask
+    return both(mask, values == values)

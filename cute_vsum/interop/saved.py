@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cute_vsum.interop import gather
-from cute_vsum.interop.products import counted
+from cute_vsum.interop.products import both, counted
 from cute_vsum.runtime.options import Options
 from cute_vsum.support import torch_private
 
@@ -77,7 +77,7 @@ class Saved(NamedTuple):
         if options.by is not None and (options.transform or options.weighted):
             has_group = self.row_groups != options.by.groups
             has_group = has_group[(..., *[None] * (len(self.shape) - 1 - self.grouped_dim))]
-            mask = has_group if mask is None else has_group & mask
+            mask = both(mask, has_group)
         return counted(self.operands[0], self.weights, mask) if options.ignore_nan else mask
 
 

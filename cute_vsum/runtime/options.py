@@ -86,6 +86,10 @@ class Options(NamedTuple):
         )
 
     @property
+    def is_weighted_mean(self) -> bool:
+        return self.weighted and self.sink == "mean"
+
+    @property
     def has_divisors(self) -> bool:
         """Whether the gradient needs a by-product of the sum: a mean's divisors, or the unrounded roots."""
         return self.sink == "root" or (

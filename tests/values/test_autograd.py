@@ -121,10 +121,11 @@ class TestTheTangentOfAMeansWeights:
         gradient = torch.func.grad(lambda x, w: mean(x, weights=w.sqrt(), by=self.by, empty=0).sum())
         assert not torch.func.jacfwd(gradient, 1)(self.tensor(1, 2, 3), self.tensor(0, 0, 0)).any()
 
-    def test_is_zero_where_the_divisor_is_only_a_rounding_error(self):
+    def test_is_zero_where_the_divisor_is_only_a_rounding_error(self, device, grouped):
         cancelling = self.tensor(0.1, 0.2, 0.7, -0.2, -0.7, -0.1).float()
         weights = torch.stack([cancelling[[*order]] for order in [*permutations(range(6))][::60]], 1)
-        ones, by = torch.ones_like(weights), self.by and Groups.from_index(cancelling.long(), 1)
+        ones = torch.ones_like(weights)
+        by = Groups.from_index(torch.zeros(6, dtype=torch.int64, device=device), 1) if grouped else None
 
         def total(x, weights):
             return mean(x, dim=0, weights=weights, by=by, precision="fast", empty=0).sum()

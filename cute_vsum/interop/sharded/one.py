@@ -123,7 +123,7 @@ def _from_states(
 def _from_subtotals(
     options: Options, dtype: torch.dtype, own: Sequence[Tensor], groups: RankGrid, count: int
 ) -> Tensor:
-    if options.sink == "mean" and options.weighted and own[1].requires_grad and torch.is_grad_enabled():
+    if options.is_weighted_mean and own[1].requires_grad and torch.is_grad_enabled():
         return _mean_with_learned_weights(options, dtype, own, groups, count)
     wide = sinks.subtotal_type(dtype)
     pieces = [subtotals.pieces_of(*plain, wide, count) for plain in _sums_behind(options, own)]
