@@ -113,8 +113,8 @@ def summed_product(
 
 
 def both(mask: Tensor | None, other: Tensor) -> Tensor:
-    """Return the positions that two masks leave. None leaves all."""
-    return other if mask is None else other & mask
+    """Return the positions that two masks leave, laid out like the first. None leaves all."""
+    return other if mask is None else mask & other
 
 
 def counted(values: Tensor, weights: Tensor | None, mask: Tensor | None) -> Tensor:
@@ -124,4 +124,4 @@ def counted(values: Tensor, weights: Tensor | None, mask: Tensor | None) -> Tens
         return counted(values.real, weights, counted(values.imag, weights, mask))
     if weights is not None:
         values = widened(values, weights.dtype) * widened(weights.detach(), values.dtype)
-    return both(mask, values == values)
+    return values == values if mask is None else (values == values) & mask

@@ -72,6 +72,13 @@ def test_derivatives_of_a_batch_with_no_groups(device, batch):
     assert (tangents.shape, gradients.tolist()) == ((batch, 0), [[0, 0]] * batch)
 
 
+def test_a_gradient_keeps_the_layout_of_transposed_operands(device):
+    x, weights = torch.ones(2, 3, 4, device=device).mT
+    by = Groups.from_offsets(torch.tensor([0, 2, 4], device=device))
+    means = mean(x, weights=weights.requires_grad_(), by=by, ignore_nan=True)
+    assert torch.autograd.grad(means.sum(), weights)[0].stride() == weights.stride()
+
+
 def test_backward_refuses_an_index_that_has_changed(device):
     x, index = torch.ones(6, device=device, requires_grad=True), torch.tensor(INDEX, device=device)
     total = reduce(x, by=Groups.from_index(index, 3)).sum()
