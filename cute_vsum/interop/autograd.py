@@ -18,7 +18,7 @@ from cute_vsum.support import torch_private
 _shape_and_type = attrgetter("shape", "dtype")
 
 
-class Sum(torch.autograd.Function):
+class Sum(torch_private.SingleLevelFunction):
     """`forward` takes the context, because torch binds a signature on every call of one that does not."""
 
     @staticmethod
@@ -57,7 +57,7 @@ class Sum(torch.autograd.Function):
             return derivatives.result_tangents(_saved(ctx, primals), tangents)
 
 
-_apply = torch_private.bare_apply(Sum)
+_apply = Sum.apply
 
 
 def record(call: Prepared, operands: Sequence[Tensor]) -> Results:

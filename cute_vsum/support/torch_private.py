@@ -33,7 +33,7 @@ is_zero_tensor: Callable[[Tensor], bool] = Tensor._is_zerotensor
 has_storage: Callable[[Tensor], bool] = torch._C._has_storage
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 is_transformed: Callable[[], bool] = _are_functorch_transforms_active
-# Lets `bare_apply` record on one torch.func level alone, as a built-in operator's kernel does.
+# Lets a `SingleLevelFunction` record on one torch.func level alone, as a built-in operator's kernel does.
 single_level_functions = enable_single_level_autograd_function
 without_transforms = torch._C._DisableFuncTorch
 below_autograd = torch._C._AutoDispatchBelowAutograd
@@ -130,10 +130,10 @@ def may_be_dual(tensor: Tensor) -> bool:
     )
 
 
-def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """Return `function.apply` without the Python that readies it for torch.func."""
-    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
-    return apply
+class SingleLevelFunction(torch.autograd.function._SingleLevelFunction):
+    """An autograd function whose `apply` does nothing to ready it for torch.func."""
+
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
 
 
 def hidden_from_dynamo(function: Function) -> Function:

@@ -197,11 +197,13 @@ def test_any_iterable_compiles(device):
     )
 
 
-def test_a_traced_backward(device):
+@pytest.mark.parametrize("compiled_autograd", [False, True])
+def test_a_traced_backward(device, compiled_autograd):
     x = torch.ones(3, device=device, requires_grad=True)
-    torch.compile(lambda loss: loss.backward(), backend="eager")(
-        reduce(x, transform="square") + reduce_all([x])
-    )
+    with torch._dynamo.config.patch(compiled_autograd=compiled_autograd):
+        torch.compile(lambda loss: loss.backward(), backend="eager")(
+            reduce(x, transform="square") + reduce_all([x])
+        )
     assert x.grad.tolist() == [3, 3, 3]
 
 
