@@ -16,7 +16,6 @@ import torch
 
 from cute_vsum.device import streams
 from cute_vsum.plan.spec import SCRATCH_WORDS
-from cute_vsum.support import torch_private
 from cute_vsum.support.threads import in_new_thread
 
 MAX_OWNERS = 128
@@ -43,7 +42,7 @@ def scratch_for(index: int, stream: int, words: int) -> Scratch:
     """Return at least `words` of scratch for the current device and stream."""
     stream_id: int | None = -1
     if stream != streams.DEFAULT_STREAM:
-        if torch_private.is_capturing():
+        if torch.cuda.is_current_stream_capturing():
             return _with_lock(_zeros(index, words))
         stream_id = streams.id_of(stream)
     return _owned.get((index, stream_id)) or _adopt(index, stream_id) or _borrow(index, stream_id, words)

@@ -16,6 +16,8 @@ from cute_vsum.runtime.options import Grouping, Options
 from cute_vsum.support import torch_private
 
 _shape_and_type = attrgetter("shape", "dtype")
+# Forward mode has one level. A compiled graph enters it without telling `forward_ad`.
+_unpack = partial(torch.autograd.forward_ad.unpack_dual, level=0)
 
 
 class Sum(torch_private.SingleLevelFunction):
@@ -53,7 +55,7 @@ class Sum(torch_private.SingleLevelFunction):
     def jvp(ctx: Any, _run: None, _options: None, *tangents: Tensor | None) -> Results:
         # Torch turns forward mode off in here, which would hide this formula from an outer torch.func.jvp.
         with torch_private.forward_mode(True):
-            primals = [None if dual is None else torch_private.primal_of(dual) for dual in ctx.saved_tensors]
+            primals = [None if dual is None else _unpack(dual).primal for dual in ctx.saved_tensors]
             return derivatives.result_tangents(_saved(ctx, primals), tangents)
 
 
@@ -72,13 +74,15 @@ def record_in_operator(options: Options, operands: Sequence[Tensor]) -> Results:
         None if torch_private.is_watched() else FORMS[options.form].prepared(options, operands, None)
     )
     if call is not None:  # a second trip through the dispatcher would double the cost
-        if (call.requires_grad and torch.is_grad_enabled()) or any(map(torch_private.has_tangent, operands)):
+        if (call.requires_grad and torch.is_grad_enabled()) or any(
+            _unpack(x).tangent is not None for x in operands
+        ):
             return record(call, operands)
         return call.run(operands, None, options.has_divisors)
     redispatch = partial(
         _redispatch, torch.is_grad_enabled(), torch_private.is_forward_mode_enabled(), options
     )
-    with torch_private.single_level_functions():
+    with torch_private.on_this_level():
         results: Results = _apply(redispatch, options, *operands)
     return results
 

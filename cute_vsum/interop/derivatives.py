@@ -122,7 +122,7 @@ def _through_sink(saved: Saved, change: Tensor) -> Tensor:
     if divisors is None:
         shape, dtype = saved.inputs[0]
         dims = options.dim if shape and options.dim else range(len(shape))
-        count: int = torch.sym_max(prod(shape[dim] for dim in dims), 1)
+        count = torch.sym_max(prod(shape[dim] for dim in dims), 1)
         return widened(change, dtype) / count
     if options.sink == "mean" and not options.weighted and products.is_final(change):
         return change / divisors  # the mask drops every position of an output that has none

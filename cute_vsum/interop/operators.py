@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 
 from cute_vsum.runtime.call import Results
 from cute_vsum.runtime.options import Grouping, Options, Sorted, dims_of, list_options, options_of
-from cute_vsum.support.torch_private import example_size, is_recorded, is_transformed
+from cute_vsum.support.torch_private import PLAIN_TYPES, example_size, is_transformed
 
 Request = tuple[Options, Sequence[Tensor]]
 
@@ -135,7 +135,7 @@ def _shared_sort(by: Grouping, tensor: Tensor, dim: int) -> tuple[Tensor | None,
     if by.traced_sort is not None:
         return by.traced_sort
     # Under dynamo this comes again, from the operator's autograd kernel.
-    if by.size is None or is_dynamo_compiling() or not is_recorded() or is_transformed():
+    if by.size is None or is_dynamo_compiling() or type(tensor) in PLAIN_TYPES or is_transformed():
         return None, None
     width = prod(
         example_size(extent) for other, extent in enumerate(tensor.shape) if other != dim % tensor.dim()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from cute_vsum.interop import operators
+from cute_vsum.runtime.memory import has_storage
 from cute_vsum.runtime.options import Options
 from cute_vsum.support import torch_private
 
@@ -23,7 +24,7 @@ def is_final(tensor: Tensor) -> bool:
         not torch.is_grad_enabled()
         and type(tensor) in torch_private.PLAIN_TYPES
         and not torch_private.is_watched()
-        and torch_private.has_storage(tensor)
+        and has_storage(tensor)
     )
 
 

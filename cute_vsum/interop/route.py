@@ -13,7 +13,7 @@ from cute_vsum.runtime import Prepared, checks, groups, lists, memory
 from cute_vsum.runtime.call import find, prepare
 from cute_vsum.runtime.lists import Convert
 from cute_vsum.runtime.options import Given, Grouping, Options, options_of
-from cute_vsum.support.torch_private import PLAIN_TYPES, has_storage, is_transformed, is_watched
+from cute_vsum.support.torch_private import is_transformed, is_watched
 
 
 def run(given: Given, operands: tuple[Tensor, ...], out: Tensor | None) -> Tensor:
@@ -104,4 +104,4 @@ def _check_memory(options: Options, operands: Sequence[Tensor], out: Tensor) -> 
 
 
 def _is_real(tensor: Tensor) -> bool:
-    return type(tensor) in PLAIN_TYPES and not tensor.is_meta and not is_transformed() and has_storage(tensor)
+    return memory.are_plain([tensor]) and not tensor.is_meta and not is_transformed()

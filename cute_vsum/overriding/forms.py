@@ -12,7 +12,6 @@ from torch import Tensor
 
 from cute_vsum.overriding.rules import INEXACT, require
 from cute_vsum.runtime import memory
-from cute_vsum.support.torch_private import share_storage
 
 Kernel = Callable[..., Tensor | None]
 Update = Callable[[Tensor], None]  # of an operator's first argument, or of a copy of it
@@ -71,5 +70,5 @@ def _check_target(target: Tensor, arguments: Sequence[Any]) -> None:
     memory.check_out(target)
     for argument in arguments:
         for tensor in argument if isinstance(argument, list) else (argument,):
-            if isinstance(tensor, Tensor) and share_storage(tensor, target):
+            if isinstance(tensor, Tensor) and tensor.untyped_storage() is target.untyped_storage():
                 memory.check_disjoint(tensor, target, "an input")

@@ -10,6 +10,7 @@ import torch
 
 from cute_vsum.overriding.registration import Registration, Scope
 from cute_vsum.runtime.options import Options, Precision, check_flag, options_of
+from cute_vsum.support.torch_private import check_override
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -103,4 +104,5 @@ def override(*, precision: Precision = "high", strict: bool = False) -> Override
             f"override needs torch.library.get_kernel, which came with torch 2.9, and this is torch "
             f"{torch.__version__}; upgrade it, or call reduce, mean and norm directly"
         )
+    check_override()
     return Override(_cuda if torch.cuda.is_available() else None, precision, strict)

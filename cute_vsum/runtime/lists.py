@@ -17,7 +17,7 @@ from cute_vsum.runtime.memo import Memo, picker
 from cute_vsum.runtime.options import Options
 from cute_vsum.runtime.pieces import Piece, cut
 from cute_vsum.runtime.recipe import allocator_of, check_count
-from cute_vsum.support.torch_private import PLAIN_TYPES, bump_versions, has_storage, is_traced
+from cute_vsum.support.torch_private import PLAIN_TYPES, bump_versions, is_traced
 
 Convert = Callable[[Options, Sequence[Tensor]], Sequence[Tensor]]  # into types that a list can hold
 
@@ -126,7 +126,7 @@ def prepare(
 ) -> ListCall | None:
     """As `call.prepare`. There is no call for an empty list."""
     everything = tensors if out is None else (*tensors, out)
-    if (key := _key(given, tensors, out)) is None or not all(map(has_storage, everything)):
+    if (key := _key(given, tensors, out)) is None or not all(map(memory.has_storage, everything)):
         return None
     new = ListCall(options, tensors, out)
     if _calls.has_seen(key):

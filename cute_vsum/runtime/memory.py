@@ -13,9 +13,18 @@ from torch import Tensor
 from cute_vsum.cpu.arrays import view_of
 from cute_vsum.plan import layout
 from cute_vsum.runtime import checks
-from cute_vsum.support.torch_private import PLAIN_TYPES, has_storage, is_zero_tensor
+from cute_vsum.support.torch_private import PLAIN_TYPES, is_zero_tensor
 
 MAX_WORK = 100_000  # deciding overlap is NP-hard in general; past this, views count as overlapping
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """The tensors that torch.func wraps have none."""
+    try:
+        tensor.untyped_storage()
+    except RuntimeError:
+        return False
+    return True
 
 
 def are_plain(tensors: Sequence[Tensor]) -> bool:
@@ -35,7 +44,7 @@ def check_unwrapped(tensors: Sequence[Tensor]) -> None:
 
 def holds(tensor: Tensor, address: int, size: int, reach: int) -> bool:
     """Tell whether a tensor's storage has `reach` bytes from its address, which is a multiple of `size`."""
-    start = tensor.storage_offset() * size
+    start: Any = tensor.storage_offset() * size
     return not reach or (
         address > start and not address % size and start + reach <= tensor.untyped_storage().nbytes()
     )
@@ -58,7 +67,7 @@ def all_hold(tensors: Sequence[Tensor], addresses: list[int], size: int, reaches
 def readable(tensor: Tensor, name: str) -> Tensor:
     """Return a tensor that can be read. Autograd makes zeros that have no memory; others must have it."""
     checks.check_tensor(tensor, name)
-    if is_zero_tensor(tensor):
+    if not tensor.data_ptr() and is_zero_tensor(tensor):
         return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
     check_storage(tensor, name)
     return tensor

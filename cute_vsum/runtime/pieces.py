@@ -13,7 +13,6 @@ from cute_vsum.runtime import call, memory
 from cute_vsum.runtime.memo import picker
 from cute_vsum.runtime.options import Options
 from cute_vsum.runtime.recipe import recipe_for
-from cute_vsum.support import torch_private
 
 
 class Piece:
@@ -89,6 +88,6 @@ def cut(tensors: Sequence[Tensor], keep_empty: bool) -> list[Piece]:
 
 
 def _is_stretch(tensor: Tensor) -> bool:
-    if tensor.is_neg() or tensor.is_conj() or torch_private.is_zero_tensor(tensor):
+    if tensor.is_neg() or tensor.is_conj() or (tensor.numel() and not tensor.data_ptr()):
         return False
     return tensor.is_contiguous() or layout.is_dense(tensor.shape, tensor.stride())

@@ -1,146 +1,212 @@
-"""Every private torch name that the package uses. Check them against each new torch release.
+"""Every private torch name that the package uses.
 
-Most have public forms, which cost several times as much on a path that counts nanoseconds.
+One that a release of torch drops never costs the import or a plain sum. It has a slower stand-in, or else
+the feature that needs it raises an error which names it.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from operator import attrgetter
 from operator import index as as_index
-from typing import Any, TypeVar
+from types import SimpleNamespace
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C import (
-    _are_functorch_transforms_active,
-    _is_torch_function_mode_enabled,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
-
-_guards: Any = torch._C._dynamo.guards
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
-_HIDDEN_KEYS = (torch.DispatchKey.Negative, torch.DispatchKey.Conjugate, torch.DispatchKey.ZeroTensor)
 
-bump_versions: Callable[[tuple[Tensor, ...]], None] = torch._C._increment_version
-is_zero_tensor: Callable[[Tensor], bool] = Tensor._is_zerotensor
-has_storage: Callable[[Tensor], bool] = torch._C._has_storage
-version_of: Callable[[Tensor], int] = attrgetter("_version")
-is_transformed: Callable[[], bool] = _are_functorch_transforms_active
-# Lets a `SingleLevelFunction` record on one torch.func level alone, as a built-in operator's kernel does.
-single_level_functions = enable_single_level_autograd_function
-without_transforms = torch._C._DisableFuncTorch
-below_autograd = torch._C._AutoDispatchBelowAutograd
-forward_mode = forward_ad._set_fwd_grad_enabled
-is_forward_mode_enabled: Callable[[], bool] = torch._C._is_fwd_grad_enabled
-foreach_norm = torch._foreach_norm
-foreach_abs = torch._foreach_abs
-foreach_mul_: Callable[..., object] = torch._foreach_mul_
-dtensor_kind = attrgetter("_spec.mesh", "_spec.placements", "_local_tensor.device", "_local_tensor.dtype")
-dtensor_local = attrgetter("_local_tensor")
+missing: set[str] = set()
+
+
+def _find(name: str, stand_in: Any = None) -> Any:
+    try:
+        return attrgetter(name)(torch)
+    except AttributeError:
+        missing.add(name)
+        return partial(_refuse, name) if stand_in is None else stand_in
+
+
+def _refuse(name: str, *_: object) -> NoReturn:
+    raise RuntimeError(
+        f"this call of cute_vsum needs torch.{name}, which torch {torch.__version__} does not have; "
+        "upgrade cute_vsum, or install an earlier torch"
+    )
+
+
+def _require(*names: str) -> None:
+    for name in missing.intersection(names):
+        _refuse(name)
+
+
+def _always(*_: object) -> bool:
+    return True
+
+
+# These have public forms, which cost several times as much on a path that counts nanoseconds.
+bump_versions = _find("_C._increment_version", torch.autograd.graph.increment_version)
+current_device = _find("_C._cuda_getDevice", torch.cuda.current_device)
+current_stream = _find(
+    "_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+empty_on_current_device = _find(
+    "_C._dynamo.guards._empty_strided_cuda",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
+)
+foreach_abs = _find("_foreach_abs", lambda tensors: [tensor.abs() for tensor in tensors])
+foreach_mul_ = _find("_foreach_mul_", lambda tensors, factor: [tensor.mul_(factor) for tensor in tensors])
+
+# A watcher that cannot be asked counts as present, which sends every call through the operator.
+is_transformed: Callable[[], bool] = _find("_C._are_functorch_transforms_active", _always)
+_has_function_modes = _find("_C._is_torch_function_mode_enabled", _always)
+_is_tracing = _find("_C._is_tracing", _always)
+_dispatch_modes = _find("_C._len_torch_dispatch_stack", _always)
+_is_included = _find("_C._dispatch_tls_is_dispatch_key_included", _always)
+_is_excluded = _find("_C._dispatch_tls_is_dispatch_key_excluded", _always)
+_forward_ad: Any = torch.autograd.forward_ad
+if _find("autograd.forward_ad._current_level", _always) is _always:
+    _forward_ad = SimpleNamespace(_current_level=0)
+
+# Autograd, as an operator's own kernel sees it.
+_SINGLE_LEVEL_FUNCTION = "autograd.function._SingleLevelFunction"
+_allow_single_level = _find("_functorch.utils.enable_single_level_autograd_function")
+_disable_transforms = _find("_C._DisableFuncTorch")
+_is_batched = _find("_C._functorch.is_batchedtensor")
+below_autograd = _find("_C._AutoDispatchBelowAutograd")
+forward_mode = _find("autograd.forward_ad._set_fwd_grad_enabled")
+is_forward_mode_enabled = _find("_C._is_fwd_grad_enabled")
+
+_TENSOR_GUARDS, _NEGATIVE_VIEW = "_C._dynamo.guards.TensorGuards", "_neg_view"
+_tensor_guards, _negative_view = _find(_TENSOR_GUARDS), _find(_NEGATIVE_VIEW)
+_MODE_KEYS = "_C._TorchDispatchModeKey"
+_mode_keys, _dispatch_mode = _find(_MODE_KEYS), _find("_C._get_dispatch_mode")
+_assume = _find("_check")
+
+is_zero_tensor: Callable[[Tensor], bool] = _find("Tensor._is_zerotensor")
 # Their public forms refuse a tensor that is not coalesced.
-sparse_indices, sparse_values = Tensor._indices, Tensor._values
+sparse_indices, sparse_values = _find("Tensor._indices"), _find("Tensor._values")
 
 # For the override. Every form of `index_put`, and the backward of indexing, ends in the second operator.
 FOREACH_NORM = "_foreach_norm.Scalar"
 INDEX_PUT = "_index_put_impl_"
-unregister: Callable[[torch.library.Library], None] = torch.library.Library._destroy
-share_storage: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
-without_torch_function = torch._C.DisableTorchFunction
+_OVERRIDE = "library.Library._destroy", "_C.DisableTorchFunction"
+unregister, without_torch_function = map(_find, _OVERRIDE)
+check_override = partial(_require, *_OVERRIDE)
 
 # For the benchmark.
-sleep = torch.cuda._sleep
+sleep, foreach_norm = _find("cuda._sleep"), _find("_foreach_norm")
 
-# A CPU build has none of these, and never calls them.
-current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
-current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-is_capturing: Any = getattr(torch._C, "_cuda_isCurrentStreamCapturing", None)
-empty_on_current_device: Any = _guards._empty_strided_cuda
+
+class SingleLevelFunction(_find(_SINGLE_LEVEL_FUNCTION, torch.autograd.Function)):  # type: ignore[misc]
+    """An autograd function whose `apply` does nothing to ready it for torch.func."""
+
+    _compiled_autograd_key = staticmethod(_find("autograd.Function._compiled_autograd_key"))
+
+
+def on_this_level() -> AbstractContextManager[Any]:
+    """Let a `SingleLevelFunction` record on one torch.func level, as a built-in operator's kernel does."""
+    if not is_transformed():
+        return nullcontext()
+    _require(_SINGLE_LEVEL_FUNCTION)
+    return _allow_single_level()  # type: ignore[no-any-return]
+
+
+def without_transforms() -> AbstractContextManager[Any]:
+    return _disable_transforms() if is_transformed() else nullcontext()
 
 
 def is_traced() -> bool:
     """Test for the watchers that a `matcher` may not notice: the rest add to this thread's dispatch keys."""
-    return is_dynamo_compiling() or forward_ad._current_level >= 0 or _len_torch_dispatch_stack() > 0
+    return is_dynamo_compiling() or _forward_ad._current_level >= 0 or _dispatch_modes() > 0
 
 
 def is_watched() -> bool:
     """Tell whether something in torch needs to see the operations that run."""
     return (
         is_traced()
-        or _are_functorch_transforms_active()
+        or is_transformed()
         or _is_tracing()
         # Export's modes are on a stack of their own, and always come with a function mode.
-        or (
-            _is_torch_function_mode_enabled()
-            and torch._C._dispatch_tls_is_dispatch_key_included(torch.DispatchKey.PreDispatch)
-        )
+        or (_has_function_modes() and _is_included(torch.DispatchKey.PreDispatch))
     )
 
 
 def is_recorded() -> bool:
     """Tell whether operations are being faked, or recorded for a replay."""
-    keys = torch._C._TorchDispatchModeKey
+    if not is_watched():
+        return False
+    _require(_MODE_KEYS, "_C._is_tracing", "_C._dispatch_tls_is_dispatch_key_included")
     return (
         _is_tracing()
-        or any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY))
-        or torch._C._dispatch_tls_is_dispatch_key_included(torch.DispatchKey.PreDispatch)
+        or any(_dispatch_mode(key) is not None for key in (_mode_keys.FAKE, _mode_keys.PROXY))
+        or _is_included(torch.DispatchKey.PreDispatch)
     )
 
 
 def matcher(tensors: Sequence[Tensor], any_shape: bool) -> Callable[..., bool] | None:
     """Return torch.compile's test for distinct tensors like these; or None while it is watched or blind.
 
-    It compares dispatch keys as this thread sees them, and inside a dispatch mode those hide the lazy
-    signs. So every test also looks at a tensor that has both, and fails if they do not show. A strided
-    nested tensor makes it abort the process.
+    It compares dispatch keys as this thread sees them, and inside a dispatch mode those hide the conjugate
+    and negative bits. So every test also looks at a tensor that has both, and fails if they do not show. A
+    strided nested tensor makes it abort the process.
     """
-    if is_watched() or any(map(torch._C._dispatch_tls_is_dispatch_key_excluded, _HIDDEN_KEYS)):
+    bits = torch.DispatchKey.Negative, torch.DispatchKey.Conjugate, torch.DispatchKey.ZeroTensor
+    if is_watched() or any(map(_is_excluded, bits)) or missing & {_TENSOR_GUARDS, _NEGATIVE_VIEW}:
         return None
-    tensors = [_tensor_with_both_signs(), *tensors]
+    tensors = [_tensor_with_both_bits(), *tensors]
     free = [[None] * tensor.dim() for tensor in tensors] if any_shape else None
-    guards = _guards.TensorGuards(*tensors, dynamic_dims_sizes=free, dynamic_dims_strides=free)
+    guards = _tensor_guards(*tensors, dynamic_dims_sizes=free, dynamic_dims_strides=free)
     return partial(guards.check, tensors[0])
 
 
 @cache
-def _tensor_with_both_signs() -> Tensor:
+def _tensor_with_both_bits() -> Any:
     with torch.inference_mode(False):
-        return torch._neg_view(torch.empty((), dtype=torch.complex64, device="cpu").conj())
-
-
-def primal_of(tensor: Tensor) -> Tensor:
-    """Forward mode has one level. A compiled graph enters it without telling `forward_ad`."""
-    return torch._unpack_dual(tensor, 0)[0]
-
-
-def has_tangent(tensor: Tensor) -> bool:
-    return torch._unpack_dual(tensor, 0)[1] is not None
+        return _negative_view(torch.empty((), dtype=torch.complex64, device="cpu").conj())
 
 
 def may_be_dual(tensor: Tensor) -> bool:
     """A batched tensor cannot be asked."""
-    return forward_ad._current_level >= 0 and (
-        torch._C._functorch.is_batchedtensor(tensor) or has_tangent(tensor)
-    )
+    if _forward_ad._current_level < 0:
+        return False
+    return _is_batched(tensor) or torch.autograd.forward_ad.unpack_dual(tensor, level=0).tangent is not None
 
 
-class SingleLevelFunction(torch.autograd.function._SingleLevelFunction):
-    """An autograd function whose `apply` does nothing to ready it for torch.func."""
+def version_of(tensor: Tensor) -> int:
+    """Without the counter, a kept sort is still compared with its index, and mended more slowly."""
+    return getattr(tensor, "_version", 0)
 
-    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+
+def _with_public_form(private: Callable[[Any], Any], public: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def read(dtensor: Any) -> Any:
+        try:
+            return private(dtensor)
+        except AttributeError:
+            return public(dtensor)
+
+    return read
+
+
+# Clipping reads these of every gradient, and `to_local` takes microseconds.
+dtensor_local = _with_public_form(attrgetter("_local_tensor"), lambda dtensor: dtensor.to_local())
+dtensor_kind = _with_public_form(
+    attrgetter("_spec.mesh", "_spec.placements", "_local_tensor.device", "_local_tensor.dtype"),
+    lambda dtensor: (dtensor.device_mesh, dtensor.placements, dtensor.to_local().device, dtensor.dtype),
+)
 
 
 def hidden_from_dynamo(function: Function) -> Function:
     """Keep torch.compile out of a function and all that it calls, with no wrapper and no slow import."""
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    try:
+        frames: Any = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    except AttributeError:
+        return torch.compiler.disable(function)  # type: ignore[no-any-return]
     return function
 
 
@@ -167,7 +233,7 @@ def must_hold(condition: Any) -> bool:
     """As `may_hold`, and a traced graph then relies on the condition and asserts it."""
     holds = may_hold(condition)
     if holds and _is_symbolic(condition):
-        torch._check(condition)
+        _assume(condition)
     return holds
 
 

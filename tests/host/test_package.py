@@ -12,6 +12,7 @@ import torch
 import cute_vsum
 from cute_vsum.device.card import card_of
 from cute_vsum.jit import toolchain
+from cute_vsum.support import torch_private
 from tests.processes import ROOT, run_python
 
 LAYERS = [
@@ -63,6 +64,19 @@ def test_private_torch_names_stand_in_one_file():
     private = re.compile(r"\b(torch|Tensor|forward_ad|tensor)(\.\w+)*\._[a-zA-Z]")
     sources = (ROOT / "cute_vsum").rglob("*.py")
     assert [path.name for path in sources if private.search(path.read_text())] == ["torch_private.py"]
+
+
+def test_this_torch_has_every_private_name():
+    assert {name for name in torch_private.missing if torch.version.cuda or "_cuda_" not in name} == set()
+
+
+def test_a_private_name_that_goes_costs_only_its_feature():
+    lines = run_python("-m", "tests.host.without_a_name", CUDA_VISIBLE_DEVICES="").splitlines()
+    assert {"tried _C._dynamo.guards.TensorGuards", "tried autograd.forward_ad._current_level"} <= {*lines}
+    assert "library.Library._destroy costs override" in lines
+    assert {line.split()[-1] for line in lines if "costs" in line} <= {
+        "grad", "jvp", "zeros", "override", "ExactSum"
+    }  # fmt: skip
 
 
 def test_imports_run_one_way():

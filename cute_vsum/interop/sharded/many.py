@@ -11,7 +11,7 @@ from cute_vsum.interop.sharded.kinds import Kind, kinds_of
 from cute_vsum.interop.sharded.shares import Share
 from cute_vsum.runtime import checks, lists, states
 from cute_vsum.runtime.options import Options
-from cute_vsum.support.torch_private import foreach_norm, is_watched
+from cute_vsum.support.torch_private import is_watched
 
 
 @ranks.between_graphs
@@ -96,7 +96,7 @@ def met_maxima(found: Sequence[Share], device: torch.device) -> Tensor:
     maxima = [torch.zeros(1, dtype=torch.float64, device=device)]
     for share in found:
         filled = [tensor for tensor in share.tensors if tensor.numel()] or [share.tensors[0].new_zeros(1)]
-        own = torch.stack(foreach_norm(filled, torch.inf)).amax(0, keepdim=True).double()
+        own = torch.nn.utils.get_total_norm(filled, torch.inf).double()[None]
         maxima.append(ranks.gather(own, share.groups).to(device))
     return torch.cat(maxima)
 
