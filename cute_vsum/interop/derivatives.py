@@ -8,7 +8,7 @@ that is not.
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -122,8 +122,8 @@ def _through_sink(saved: Saved, change: Tensor) -> Tensor:
     if divisors is None:
         shape, dtype = saved.inputs[0]
         dims = options.dim if shape and options.dim else range(len(shape))
-        count = torch.sym_max(prod(shape[dim] for dim in dims), 1)
-        return widened(change, dtype) / count
+        count: Any = torch.sym_max(prod(shape[dim] for dim in dims), 1)
+        return torch.div(widened(change, dtype), count)
     if options.sink == "mean" and not options.weighted and products.is_final(change):
         return change / divisors  # the mask drops every position of an output that has none
     nonzero, slopes = divisors != 0, divisors * 2 if options.sink == "root" else divisors

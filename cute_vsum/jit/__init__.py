@@ -61,7 +61,7 @@ def _build(spec: KernelSpec) -> Function:
     except ImportError as error:
         raise RuntimeError(
             f"cute_vsum cannot import the CuTe DSL ({error}); "
-            "install it with: pip install 'nvidia-cutlass-dsl>=4.8.1,<4.10'"
+            "install it with: pip install 'nvidia-cutlass-dsl>=4.6.2,<4.10'"
         ) from error
     except OSError as error:
         raise RuntimeError(

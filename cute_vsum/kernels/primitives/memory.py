@@ -13,6 +13,9 @@ from cutlass import Boolean, Int32, Int64, Uint8, Uint16, Uint32, Uint64, cute
 
 Words = tuple[Uint32, ...]
 
+# Older releases of the DSL have it in `utils`, which newer ones deprecate.
+SmemAllocator = (getattr(cutlass, "memory", None) or cutlass.utils).SmemAllocator
+
 UNSIGNED = {1: Uint8, 2: Uint16, 4: Uint32, 8: Uint64}
 ACCESS_TYPES = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
 
@@ -26,7 +29,7 @@ def host_words(address: Int64) -> cute.Pointer:
 
 
 def shared_array(dtype: Any, count: int) -> cute.Pointer:
-    return cutlass.memory.SmemAllocator().allocate_array(dtype, count)
+    return SmemAllocator().allocate_array(dtype, count)
 
 
 def load_words(address: Int64, size: int, present: Boolean, streaming: bool) -> Words:
