@@ -6,7 +6,8 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 
-from cute_vsum.interop import exact_states, sharded
+from cute_vsum import distributed
+from cute_vsum.ops import exact_states
 from cute_vsum.runtime import checks, lists, states, stored_state
 from cute_vsum.runtime.options import Options, Transform
 from cute_vsum.support import torch_private
@@ -51,7 +52,7 @@ class ExactSum:
         return self
 
     def _check(self, options: Options, tensors: Sequence[torch.Tensor], others: list[torch.Tensor]) -> None:
-        if sharded.has_dtensor([*tensors, *others]):
+        if distributed.has_dtensor([*tensors, *others]):
             raise TypeError(
                 "an ExactSum holds one rank's total, and takes no DTensor; add its .to_local() and call "
                 "all_reduce over the ranks that shard it, or call reduce on it with precision='exact'"
@@ -91,7 +92,7 @@ class ExactSum:
 
     def all_reduce(self, group: "dist.ProcessGroup | None" = None) -> Self:
         """Replace each rank's total with the sum of all ranks' totals, in one integer all-reduce."""
-        sharded.add_states(self._state, [sharded.checked_group(group)])
+        distributed.add_states(self._state, [distributed.checked_group(group)])
         return self
 
     def result(self, dtype: torch.dtype = torch.float64) -> torch.Tensor:

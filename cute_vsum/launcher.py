@@ -9,7 +9,8 @@ import torch
 
 from cute_vsum import jit
 from cute_vsum.device.card import card_of
-from cute_vsum.device.scratch import Scratch, scratch_for
+from cute_vsum.device.workspace import Workspace, workspace_for
+from cute_vsum.ir.problem import Problem
 from cute_vsum.plan.groups import (
     GroupedSum,
     GroupPlanner,
@@ -20,10 +21,9 @@ from cute_vsum.plan.groups import (
 )
 from cute_vsum.plan.layout import Axis
 from cute_vsum.plan.planner import Class, Planner, Sizes
-from cute_vsum.plan.problem import Problem
 from cute_vsum.plan.segments import SegmentClass
 from cute_vsum.plan.sort import plan_sort
-from cute_vsum.plan.spec import PACKET_BYTES, UPLOAD_WORDS, KernelSpec, Plan, Step
+from cute_vsum.plan.spec import UPLOAD_WORDS, VECTOR_BYTES, KernelSpec, Plan, Step
 from cute_vsum.support import torch_private
 from cute_vsum.support.torch_private import current_device, current_stream
 
@@ -35,12 +35,12 @@ Addresses = tuple[int, ...]
 class Launch:
     """A plan that is ready to run on one device. Making it compiles its kernels if need be."""
 
-    __slots__ = ("_among_devices", "_functions", "_index", "_scratch_words", "plan")
+    __slots__ = ("_among_devices", "_functions", "_index", "_workspace_words", "plan")
 
     def __init__(self, plan: Plan, index: int, leading: Sequence[float] = ()) -> None:
         self.plan = plan
         self._functions = [partial(jit.function_for(step.spec), *leading, *step.tile) for step in plan]
-        self._scratch_words = max(step.scratch_words for step in plan)
+        self._workspace_words = max(step.workspace_words for step in plan)
         self._index, self._among_devices = index, torch.cuda.device_count() > 1
 
     def run(self, arguments: tuple[int, ...]) -> None:
@@ -50,15 +50,15 @@ class Launch:
             with torch.cuda.device(index):
                 return self.run(arguments)
         stream = current_stream(index)
-        scratch = scratch_for(index, stream, self._scratch_words) if self._scratch_words else None
+        workspace = workspace_for(index, stream, self._workspace_words) if self._workspace_words else None
         try:
-            if scratch is None:  # and so there is one step
+            if workspace is None:  # and so there is one step
                 return self._functions[0](stream, 0, *arguments)
-            with scratch.use:
+            with workspace.use:
                 for function in self._functions:
-                    function(stream, scratch.address, *arguments)
+                    function(stream, workspace.address, *arguments)
         except Exception as error:  # the DSL's errors share no public base class
-            raise _launch_error(error, scratch) from error
+            raise _launch_error(error, workspace) from error
 
 
 class Launcher:
@@ -128,7 +128,7 @@ class GroupsLauncher:
         follows_sort: bool,
     ) -> None:
         """`order` is the address of a sorted index's int64 rows, perhaps from the launch just before."""
-        phases = tuple([address % PACKET_BYTES for address in addresses])
+        phases = tuple([address % VECTOR_BYTES for address in addresses])
         launch, words, axes = self._segments(job, offsets.type, order is not None, phases)
         nodes = allocator_for(self._index)((words,), (1,), torch.int64)
         sizes = offsets.address, offsets.stride, order or 0, nodes.data_ptr(), job.groups, int(follows_sort)
@@ -196,10 +196,10 @@ def _sort_launch(program: str, labels: str, negatives: str, index: int) -> Launc
     return Launch(plan_sort(program, labels, negatives, card_of(index)), index)
 
 
-def _launch_error(error: Exception, scratch: Scratch | None) -> RuntimeError:
-    if scratch is not None:
+def _launch_error(error: Exception, workspace: Workspace | None) -> RuntimeError:
+    if workspace is not None:
         with suppress(RuntimeError):  # the device may be past all use
-            scratch.buffer.zero_()  # of what a first pass left for a second that never came
+            workspace.buffer.zero_()  # of what a first pass left for a second that never came
     return RuntimeError(
         f"cute_vsum could not launch its kernel: {jit.summary_of(error)}. CUDA also reports the faults of "
         "earlier kernels here; run with CUDA_LAUNCH_BLOCKING=1 to find the one at fault"

@@ -14,9 +14,9 @@ import torch
 
 import cute_vsum
 from cute_vsum.bench.timing import measure
+from cute_vsum.ir.problem import Problem
 from cute_vsum.plan.grids import span_grid
 from cute_vsum.plan.planner import Planner
-from cute_vsum.plan.problem import Problem
 from cute_vsum.plan.tuning import Card
 
 device = "cuda" if torch.cuda.is_available() else "cpu"

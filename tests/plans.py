@@ -6,10 +6,10 @@ from unittest import mock
 
 import torch
 
+from cute_vsum.ir.problem import choose_accumulator
 from cute_vsum.plan import grids, groups
 from cute_vsum.plan.groups import GroupPlanner
 from cute_vsum.plan.planner import Planner
-from cute_vsum.plan.problem import choose_accumulator
 from cute_vsum.runtime.call import Call
 from cute_vsum.runtime.groups import job_of
 from cute_vsum.runtime.options import Options, dims_of
@@ -26,10 +26,10 @@ class Planned(NamedTuple):
         spec = self.steps[0].spec
         fields = len(spec.readers) + 2
         axes = [self.sizes[first : first + fields] for first in range(0, len(self.sizes), fields)]
-        return axes[: spec.kept_rank], axes[spec.kept_rank :]
+        return axes[: spec.kept_ndim], axes[spec.kept_ndim :]
 
     def extents(self, step):
-        """Return the kept and the summed extents, with the one that has the packets counted in those."""
+        """Return the kept and the summed extents, with the one that has the vectors counted in those."""
         kept, summed = ([axis[0] for axis in axes] for axes in self.axes())
         packed = kept if step.spec.mapping == "columns" else summed
         packed[0] = grids.ceil_div(packed[0], step.spec.items)

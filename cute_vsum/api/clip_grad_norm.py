@@ -10,11 +10,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from cute_vsum import distributed
 from cute_vsum.api.arguments import as_list
 from cute_vsum.api.groups import Groups
 from cute_vsum.api.norm import all_as_real
 from cute_vsum.api.reduce import reduce
-from cute_vsum.interop import route, sharded
+from cute_vsum.ops import route
 from cute_vsum.runtime import checks, lists
 from cute_vsum.runtime.options import Options, Precision, list_options, term_of_norm
 from cute_vsum.support import torch_private
@@ -56,16 +57,16 @@ def clip_grad_norm_(
     options = list_options(torch.float64, precision, transform, sink, False)
     if group is not None:
         is_exact = precision == "exact" and order != inf
-        gradients = sharded.listed_for(group, is_exact, partial(_gradients_of, parameters, is_stage=True))
+        gradients = distributed.listed_for(group, is_exact, partial(_gradients_of, parameters, is_stage=True))
     elif not (gradients := _gradients_of(parameters, is_stage=False)):
         return torch.zeros(())
 
     with torch.no_grad():
         if order == inf:
-            norm = sharded.largest(group, options, gradients, _dense)
+            norm = distributed.largest(group, options, gradients, _dense)
             batches = _batches_of(gradients)
         elif group is not None:
-            norm = sharded.run_across(group, options, gradients, None, _dense)
+            norm = distributed.run_across(group, options, gradients, None, _dense)
             batches = _batches_of(gradients)
         else:
             norm, batches = _norm(options, gradients)
@@ -98,7 +99,7 @@ def _gradients_of(parameters: Tensor | Iterable[Tensor], is_stage: bool) -> list
 
 def _norm(options: Options, gradients: list[Tensor]) -> tuple[Tensor, Batches]:
     """A long list goes in two parts, so that the GPU sums the first while the host checks the second."""
-    if len(gradients) < MANY or options.precision == "exact" or sharded.has_dtensor(gradients):
+    if len(gradients) < MANY or options.precision == "exact" or distributed.has_dtensor(gradients):
         return _sum(options, gradients)
     unrooted = list_options(options.dtype, options.precision, options.transform, "total", False)
     first, batches = _sum(unrooted, gradients[: len(gradients) // 3])
@@ -110,7 +111,7 @@ def _norm(options: Options, gradients: list[Tensor]) -> tuple[Tensor, Batches]:
 def _sum(options: Options, gradients: list[Tensor]) -> tuple[Tensor, Batches]:
     if known := lists.find(options, gradients, None):
         return known.run(gradients)[0], known.by_type(gradients)
-    kinds = sharded.kinds_of(gradients)
+    kinds = distributed.kinds_of(gradients)
     firsts = [kind.local[0] for kind in kinds]
     is_ready = all(
         first.layout == torch.strided and REAL_TYPES.get(first.dtype) == first.dtype for first in firsts
@@ -119,7 +120,7 @@ def _sum(options: Options, gradients: list[Tensor]) -> tuple[Tensor, Batches]:
     if all(kind.mesh is None and kind.local[0].device == firsts[0].device for kind in kinds):
         total = route.run_list(options, dense, None)
     else:
-        total = sharded.run_list(options, dense, None, kinds if is_ready else ())
+        total = distributed.run_list(options, dense, None, kinds if is_ready else ())
     return total, list(map(_elements_of, kinds))
 
 
@@ -150,10 +151,10 @@ def _distinct_values(gradient: Tensor) -> Tensor:
 
 
 def _batches_of(gradients: Sequence[Tensor]) -> Batches:
-    return list(map(_elements_of, sharded.kinds_of(gradients)))
+    return list(map(_elements_of, distributed.kinds_of(gradients)))
 
 
-def _elements_of(kind: sharded.Kind) -> Sequence[Tensor]:
+def _elements_of(kind: distributed.Kind) -> Sequence[Tensor]:
     if kind.local[0].layout == torch.strided:
         return kind.local
     if not kind.local[0].is_sparse:

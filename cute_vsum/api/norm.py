@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from cute_vsum import distributed
 from cute_vsum.api.arguments import Dims, as_list
 from cute_vsum.api.groups import Groups, grouping_of
-from cute_vsum.interop import route, sharded
+from cute_vsum.ops import route
 from cute_vsum.runtime import checks
 from cute_vsum.runtime.checks import COMPLEX
 from cute_vsum.runtime.options import (
@@ -71,8 +72,8 @@ def norm(
         )
     options = list_options(dtype, precision, transform, sink, each, default_float)
     if group is not None:
-        own = sharded.listed_for(group, precision == "exact", partial(as_list, tensor))
-        return sharded.run_across(group, options, own, out, all_as_real)
+        own = distributed.listed_for(group, precision == "exact", partial(as_list, tensor))
+        return distributed.run_across(group, options, own, out, all_as_real)
     return route.run_list(options, as_list(tensor), out, all_as_real)
 
 
@@ -104,8 +105,8 @@ def _as_real(tensor: Tensor, sink: str, name: str) -> Tensor:
     checks.check_tensor(tensor, name)
     if sink != "root":
         raise ValueError(f"{name} is {tensor.dtype}, and ord=1 takes real types only; pass its .abs()")
-    if sharded.is_dtensor(tensor):
-        return sharded.view_as_real(tensor)
+    if distributed.is_dtensor(tensor):
+        return distributed.view_as_real(tensor)
     if torch.compiler.is_dynamo_compiling():  # it cannot ask for a lazy sign
         return torch.view_as_real(tensor.resolve_conj())
     return torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)  # no sign changes a norm

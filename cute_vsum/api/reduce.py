@@ -5,7 +5,7 @@ from torch import Tensor
 
 from cute_vsum.api.arguments import Dims, operands_of
 from cute_vsum.api.groups import Groups, grouping_of
-from cute_vsum.interop import route
+from cute_vsum.ops import route
 from cute_vsum.runtime.options import Precision, Strategy, Transform, dims_of
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cute_vsum.api.arguments import as_list
-from cute_vsum.interop import route
+from cute_vsum.ops import route
 from cute_vsum.runtime.options import Precision, Transform, list_options
 
 

@@ -117,7 +117,7 @@ def _cub_from_source(nvcc: str) -> Peer:
     function = _cub_library(nvcc).cub_sum
     pointer, size = ctypes.c_void_p, ctypes.c_size_t
     function.argtypes = [pointer, size, pointer, pointer, size, pointer]
-    scratch = torch.empty(2**20, dtype=torch.uint8, device="cuda")
+    workspace = torch.empty(2**20, dtype=torch.uint8, device="cuda")
 
     def bind(tensor: torch.Tensor) -> Call:
         out = tensor.new_empty(())
@@ -125,7 +125,12 @@ def _cub_from_source(nvcc: str) -> Peer:
 
         def call() -> torch.Tensor:
             if code := function(
-                scratch.data_ptr(), scratch.nbytes, tensor.data_ptr(), out.data_ptr(), tensor.numel(), stream
+                workspace.data_ptr(),
+                workspace.nbytes,
+                tensor.data_ptr(),
+                out.data_ptr(),
+                tensor.numel(),
+                stream,
             ):
                 raise RuntimeError(f"CUB failed with CUDA error {code}")
             return out

@@ -3,9 +3,9 @@
 numpy stays on the calling thread, whose handling of subnormals we can set, and rounds as IEEE 754 says.
 """
 
-from cute_vsum.cpu.boxes import HostLauncher
-from cute_vsum.cpu.groups import HostGroupsLauncher
+from cute_vsum.cpu.boxes import CpuLauncher
+from cute_vsum.cpu.groups import CpuGroupsLauncher
 from cute_vsum.cpu.states import divide_states, round_state
 from cute_vsum.cpu.sums import Summation
 
-__all__ = ["HostGroupsLauncher", "HostLauncher", "Summation", "divide_states", "round_state"]
+__all__ = ["CpuGroupsLauncher", "CpuLauncher", "Summation", "divide_states", "round_state"]

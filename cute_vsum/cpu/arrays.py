@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cute_vsum.plan.dtypes import TYPES
+from cute_vsum.ir.dtypes import TYPES
 
 Array = NDArray[Any]
 

@@ -8,11 +8,11 @@ from cute_vsum.cpu.arrays import Array, view_of
 from cute_vsum.cpu.states import state_at
 from cute_vsum.cpu.sums import BOX_COLUMNS, BOX_ELEMENTS, Chunks, Summation, ieee_arithmetic, store
 from cute_vsum.plan import layout
-from cute_vsum.plan.fixed_point import carry
 from cute_vsum.plan.layout import Axis
+from cute_vsum.plan.superaccumulator import carry
 
 
-class HostLauncher(NamedTuple):
+class CpuLauncher(NamedTuple):
     summation: Summation
 
     def prepare(
@@ -23,16 +23,16 @@ class HostLauncher(NamedTuple):
         count: int,
         addresses: Sequence[int],
         is_total: bool,
-    ) -> tuple["HostLaunch", tuple[()]]:
-        return HostLaunch(*self, kept[::-1], summed[::-1], count), ()
+    ) -> tuple["CpuLaunch", tuple[()]]:
+        return CpuLaunch(*self, kept[::-1], summed[::-1], count), ()
 
     def prepare_rows(
         self, outputs: int, count: int, addresses: Sequence[int], is_total: bool
-    ) -> tuple["HostLaunch", tuple[()]]:
+    ) -> tuple["CpuLaunch", tuple[()]]:
         return self.prepare(*layout.rows(outputs, count, len(addresses)), outputs, count, addresses, is_total)
 
 
-class HostLaunch(NamedTuple):
+class CpuLaunch(NamedTuple):
     summation: Summation
     kept: list[Axis]  # slowest first, as numpy has them
     summed: list[Axis]

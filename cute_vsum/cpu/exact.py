@@ -5,7 +5,7 @@ import numpy as np
 from cute_vsum.cpu import limbs, rounding, terms
 from cute_vsum.cpu.arrays import Array
 from cute_vsum.cpu.terms import Product
-from cute_vsum.plan.fixed_point import carry
+from cute_vsum.plan.superaccumulator import carry
 
 HUGE = 2.0**960  # from here on, the constant that splits a row could overflow
 

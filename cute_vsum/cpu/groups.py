@@ -21,7 +21,7 @@ class Segments(NamedTuple):
         return Segments(self.groups[part], self.begins[part], self.lengths[part], self.order)
 
 
-class HostGroupsLauncher:
+class CpuGroupsLauncher:
     def __init__(self, summation: Summation) -> None:
         self._problem = problem = summation.problem
         self._padded = summation._replace(problem=problem._replace(term=problem.term._replace(masked=True)))

@@ -1,11 +1,11 @@
-"""States in the format of `plan.fixed_point`, one to a row, and their leading bits."""
+"""States in the format of `plan.superaccumulator`, one to a row, and their leading bits."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from cute_vsum.cpu.arrays import Array
-from cute_vsum.plan.fixed_point import (
+from cute_vsum.plan.superaccumulator import (
     LIMB_BITS,
     LIMBS,
     LOWEST_EXPONENT,

@@ -5,8 +5,8 @@ import numpy as np
 from cute_vsum.cpu.arrays import Array
 from cute_vsum.cpu.limbs import Leading
 from cute_vsum.cpu.terms import rounding_error
-from cute_vsum.plan import dtypes
-from cute_vsum.plan.fixed_point import QUOTIENT_BITS, two_sum
+from cute_vsum.ir import dtypes
+from cute_vsum.plan.superaccumulator import QUOTIENT_BITS, two_sum
 
 
 def result_bits(totals: Array, result: str) -> Array:

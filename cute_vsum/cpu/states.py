@@ -2,11 +2,11 @@
 
 import torch
 
-from cute_vsum.cpu import limbs, rounding, sink
+from cute_vsum.cpu import epilogue, limbs, rounding
 from cute_vsum.cpu.arrays import Array, view_of
 from cute_vsum.cpu.sums import ieee_arithmetic, store
-from cute_vsum.plan.fixed_point import STATE_WORDS
-from cute_vsum.plan.problem import Problem
+from cute_vsum.ir.problem import Problem
+from cute_vsum.plan.superaccumulator import STATE_WORDS
 
 
 def round_state(state: torch.Tensor, result: str, out: torch.Tensor) -> None:
@@ -18,7 +18,9 @@ def round_state(state: torch.Tensor, result: str, out: torch.Tensor) -> None:
 def divide_states(problem: Problem, states: Array, count: int, empty: float) -> list[float]:
     """Return each part of a float64 mean, from the state of each channel."""
     with ieee_arithmetic():
-        return [part.item() for part in sink.of_states(problem, list(states[:, None]), count, empty).values]
+        return [
+            part.item() for part in epilogue.of_states(problem, list(states[:, None]), count, empty).values
+        ]
 
 
 def state_at(address: int) -> Array:

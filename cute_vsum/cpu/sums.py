@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from cute_vsum.cpu import exact, limbs, rounding, sink, terms
+from cute_vsum.cpu import epilogue, exact, limbs, rounding, terms
 from cute_vsum.cpu.arrays import Array
-from cute_vsum.cpu.sink import Outcome
+from cute_vsum.cpu.epilogue import Outcome
 from cute_vsum.cpu.terms import Product
-from cute_vsum.plan import dtypes
-from cute_vsum.plan.problem import FIXED_POINT, Problem
+from cute_vsum.ir import dtypes
+from cute_vsum.ir.problem import FIXED_POINT, Problem
 
 BOX_ELEMENTS = 2**16
 BOX_COLUMNS = 128  # where outputs lie side by side in memory, a box takes at least this many
@@ -36,7 +36,7 @@ class Summation(NamedTuple):
     def sum(self, chunks: Chunks, rows: int, count: int, length: int) -> Outcome:
         problem = self.problem
         if self._needs_states(count, length):
-            return sink.of_states(problem, self.states_of(chunks, rows), count, self.empty)
+            return epilogue.of_states(problem, self.states_of(chunks, rows), count, self.empty)
         if self.accumulator in FIXED_POINT:
             totals = [exact.totals_of(channel, problem.intermediate) for channel in next(chunks)]
         else:
@@ -44,7 +44,7 @@ class Summation(NamedTuple):
             for chunk in chunks:
                 for total, channel in zip(totals, chunk, strict=True):
                     total += _pairwise_sum(terms.multiplied(channel, self.accumulator))
-        return sink.of_totals(problem, totals, count, self.empty)
+        return epilogue.of_totals(problem, totals, count, self.empty)
 
     def states_of(self, chunks: Chunks, rows: int) -> list[Array]:
         states = [limbs.zero(rows) for _ in range(self.problem.channels)]

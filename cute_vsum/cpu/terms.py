@@ -1,4 +1,4 @@
-"""Turns a box of each operand into the products that `plan.terms.Term` stands for."""
+"""Turns a box of each operand into the products that `ir.terms.Term` stands for."""
 
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -8,10 +8,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from cute_vsum.cpu.arrays import Array, decode
-from cute_vsum.plan import fixed_point
-from cute_vsum.plan.dtypes import TYPES, Type
-from cute_vsum.plan.problem import Problem
-from cute_vsum.plan.terms import TRANSFORMS
+from cute_vsum.ir.dtypes import TYPES, Type
+from cute_vsum.ir.problem import Problem
+from cute_vsum.ir.terms import TRANSFORMS
+from cute_vsum.plan import superaccumulator
 
 
 class Factor(NamedTuple):
@@ -57,7 +57,7 @@ def multiplied(product: Product, dtype: str) -> Array:
 def exact_pieces(product: Product) -> list[Array]:
     """Return float64 arrays that add up to the finite products."""
     factors = [(factor.type, [factor.base(half) for half in _halves(factor)]) for factor in product]
-    return fixed_point.exact_pieces(factors, mul, rounding_error)
+    return superaccumulator.exact_pieces(factors, mul, rounding_error)
 
 
 def rounding_error(left: Array, right: Array, product: Array) -> Array:
@@ -77,7 +77,7 @@ def _split(values: Array) -> tuple[Array, Array]:
 
 def _halves(factor: Factor) -> list[Array]:
     """Return one float64, or for a 64-bit integer two of its own sign."""
-    if not fixed_point.is_halved(factor.type):
+    if not superaccumulator.is_halved(factor.type):
         return [_converted(factor.values, "float64")]
     low = np.fmod(factor.values, factor.values.dtype.type(2**32))
     return [_converted(factor.values - low, "float64"), _converted(low, "float64")]

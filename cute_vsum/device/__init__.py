@@ -1,1 +1,1 @@
-"""The card, its streams, and the scratch that they keep."""
+"""The card, its streams, and the workspace that they keep."""

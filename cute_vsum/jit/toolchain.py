@@ -48,7 +48,7 @@ def fingerprint() -> str:
     """Return a digest of our kernel source, the toolchain and the host."""
     package = Path(__file__).parent.parent
     sources = sorted(
-        path for folder in ("jit", "kernels", "plan") for path in (package / folder).rglob("*.py")
+        path for folder in ("ir", "jit", "kernels", "plan") for path in (package / folder).rglob("*.py")
     )
     facts = (
         [version_of(name) for name in DISTRIBUTIONS],

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from cutlass import Float64, Int64, cute
 
-from cute_vsum.kernels.finish.sink import Target
-from cute_vsum.kernels.load.packets import Addresses, Sizes
+from cute_vsum.kernels.finish.epilogue import Target
+from cute_vsum.kernels.load.vectors import Addresses, Sizes
 from cute_vsum.plan.grids import TILES
 from cute_vsum.plan.spec import KernelSpec
 
@@ -32,7 +32,7 @@ class Arguments(NamedTuple):
 
 def stand_ins(spec: KernelSpec) -> list[Any]:
     operands = len(spec.readers)
-    sizes = LEADING_SIZES[spec.mapping] + (spec.kept_rank + spec.summed_rank) * (operands + 2)
+    sizes = LEADING_SIZES[spec.mapping] + (spec.kept_ndim + spec.summed_ndim) * (operands + 2)
     return [
         *(Float64(0) for _ in range(spec.problem.sink == "mean")),
         *(Int64(0) for _ in TILES[spec.mapping]._fields),
@@ -45,9 +45,9 @@ def read(spec: KernelSpec, arguments: tuple[Any, ...]) -> Arguments:
     values = iter(arguments)
     empty = next(values) if spec.problem.sink == "mean" else Float64(0)
     tile = TILES[spec.mapping](*(next(values) for _ in TILES[spec.mapping]._fields))
-    stream, scratch, out = next(values), next(values), next(values)
+    stream, workspace, out = next(values), next(values), next(values)
     divisors = next(values) if spec.problem.has_divisors else Int64(0)
     addresses = tuple(next(values) for _ in spec.readers)
     return Arguments(
-        tile, stream, Target(out, divisors, scratch, Float64(0), empty), addresses, tuple(values)
+        tile, stream, Target(out, divisors, workspace, Float64(0), empty), addresses, tuple(values)
     )

@@ -4,15 +4,15 @@ from cutlass import Constexpr, Int64, Uint32, cute
 
 from cute_vsum.kernels.load import dense
 from cute_vsum.kernels.load.dense import Span
-from cute_vsum.kernels.load.packets import Packet
+from cute_vsum.kernels.load.vectors import Vector
 from cute_vsum.kernels.primitives import memory
 from cute_vsum.plan.spec import KernelSpec
 
 UNLIKELY = 0x7FA5A5A5
 
 
-def _fold(spec: KernelSpec, state: Uint32, packet: Packet) -> Uint32:
-    for word in packet.loads[0][0]:
+def _fold(spec: KernelSpec, state: Uint32, vector: Vector) -> Uint32:
+    for word in vector.loads[0][0]:
         state ^= word
     return state
 

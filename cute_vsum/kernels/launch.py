@@ -7,7 +7,7 @@ from cutlass import Constexpr, Float64, Int32, Int64, cute
 
 from cute_vsum.kernels import arguments
 from cute_vsum.kernels.arguments import Arguments
-from cute_vsum.kernels.finish.sink import Target
+from cute_vsum.kernels.finish.epilogue import Target
 from cute_vsum.kernels.floor import floor_kernel
 from cute_vsum.kernels.load import strided
 from cute_vsum.kernels.start import start
@@ -49,10 +49,12 @@ def _launch_tiles(
     blocks, threads = tiles * job.grid.splits, job.grid.threads
     if spec.is_repair:
         kernel = repair_kernel(spec, geometry, job.target, Int32(blocks), is_closing)
-        start(spec, kernel, cutlass.min(blocks, job.repairers), threads, stream, is_sequel=True)
+        start(spec, kernel, cutlass.min(blocks, job.repairers), threads, stream, is_dependent=True)
     elif spec.program == "floor":
         start(spec, floor_kernel(spec, geometry, job.target.out), blocks, threads, stream)
     else:
         start(spec, tile_kernel(spec, geometry, job.target), blocks, threads, stream)
         if spec.finish == "two_pass":
-            start(spec, final_reduce_kernel(spec, geometry, job.target), 1, threads, stream, is_sequel=True)
+            start(
+                spec, final_reduce_kernel(spec, geometry, job.target), 1, threads, stream, is_dependent=True
+            )

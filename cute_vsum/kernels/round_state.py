@@ -4,8 +4,8 @@ import cuda.bindings.driver as cuda
 from cutlass import Constexpr, Int64, cute
 
 from cute_vsum.kernels.primitives import limbs, memory, rounding
-from cute_vsum.plan.fixed_point import LIMBS, OVERFLOW, STATE_WORDS
 from cute_vsum.plan.spec import KernelSpec
+from cute_vsum.plan.superaccumulator import LIMBS, OVERFLOW, STATE_WORDS
 
 
 @cute.kernel
@@ -28,6 +28,6 @@ def _round(spec: KernelSpec, cells: cute.Pointer, out: Int64) -> None:
 
 @cute.jit
 def launch_round_state(
-    spec: Constexpr[KernelSpec], stream: cuda.CUstream, scratch: Int64, out: Int64, state: Int64
+    spec: Constexpr[KernelSpec], stream: cuda.CUstream, workspace: Int64, out: Int64, state: Int64
 ) -> None:
     round_state_kernel(spec, state, out).launch(grid=(1, 1, 1), block=(STATE_WORDS, 1, 1), stream=stream)

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, cute
 
-from cute_vsum.kernels.accumulate import fixed_point, registers
-from cute_vsum.kernels.finish import fallback, repair, sink
-from cute_vsum.kernels.finish import fixed_point as finish_fixed_point
+from cute_vsum.kernels.accumulate import registers, superaccumulator
+from cute_vsum.kernels.finish import epilogue, fallback, repair
 from cute_vsum.kernels.finish import registers as finish_registers
-from cute_vsum.kernels.finish.sink import Target
+from cute_vsum.kernels.finish import superaccumulator as finish_superaccumulator
+from cute_vsum.kernels.finish.epilogue import Target
 from cute_vsum.kernels.load import dense, strided
-from cute_vsum.kernels.load.packets import Add
 from cute_vsum.kernels.load.place import Place
+from cute_vsum.kernels.load.vectors import Add
 from cute_vsum.kernels.primitives import control
 from cute_vsum.kernels.primitives.memory import Words
 from cute_vsum.plan.spec import KernelSpec
@@ -50,17 +50,17 @@ IN_REGISTERS = Accumulation(
     finish_registers.finish_partials,
 )
 IN_FIXED_POINT = Accumulation(
-    fixed_point.start,
-    fixed_point.add,
-    fixed_point.settle,
-    finish_fixed_point.finish_tile,
-    finish_fixed_point.finish_partials,
+    superaccumulator.start,
+    superaccumulator.add,
+    superaccumulator.settle,
+    finish_superaccumulator.finish_tile,
+    finish_superaccumulator.finish_partials,
 )
 
 
 @cute.kernel
 def tile_kernel(spec: Constexpr[KernelSpec], geometry: Any, target: Target) -> None:
-    if cutlass.const_expr(spec.has_sequel):
+    if cutlass.const_expr(spec.has_dependent):
         control.let_next_launch_start(spec.arch)
     place, terms = _locate(spec, geometry, cute.arch.block_idx()[0])
     if cutlass.const_expr(spec.fallback is None):
@@ -81,16 +81,16 @@ def repair_kernel(
 ) -> None:
     """Sum again, in fixed point, the tiles in which an earlier launch marked an output as undecided."""
     control.wait_for_earlier_launch(spec.arch)
-    if repair.is_asked(target.scratch):
+    if repair.is_asked(target.workspace):
         block, step = Int64(cute.arch.block_idx()[0]), Int64(cute.arch.grid_dim()[0])
         result = _peek(spec, geometry, target, block, blocks)
         while block < Int64(blocks):
-            is_marked = _any_that_meet(spec, sink.is_marked(spec, result))
+            is_marked = _any_that_meet(spec, epilogue.is_marked(spec, result))
             result = _peek(spec, geometry, target, block + step, blocks)  # it arrives during this tile's sum
             if is_marked:
                 _sum_tile(spec, geometry, target, *_locate(spec, geometry, Int32(block)))
             block += step
-        repair.close(target.scratch, closing != 0)
+        repair.close(target.workspace, closing != 0)
 
 
 def _locate(spec: KernelSpec, geometry: Any, block: Int32) -> tuple[Place, Any]:
@@ -103,7 +103,9 @@ def _any_that_meet(spec: KernelSpec, flag: Boolean) -> Boolean:
 
 def _peek(spec: KernelSpec, geometry: Any, target: Target, block: Int64, blocks: Int32) -> Words:
     place, _ = _locate(spec, geometry, Int32(block))
-    return sink.peek(spec, target, place.output, place.active & (place.member == 0) & (block < Int64(blocks)))
+    return epilogue.peek(
+        spec, target, place.output, place.active & (place.member == 0) & (block < Int64(blocks))
+    )
 
 
 def _accumulation(spec: KernelSpec) -> Accumulation:
@@ -112,7 +114,7 @@ def _accumulation(spec: KernelSpec) -> Accumulation:
 
 def _accumulate(spec: KernelSpec, target: Target, place: Place, terms: Any) -> Any:
     start, add, settle, *_ = _accumulation(spec)
-    return settle(spec, MAPPINGS[spec.mapping].feed(spec, add, start(spec), terms, place, target.scratch))
+    return settle(spec, MAPPINGS[spec.mapping].feed(spec, add, start(spec), terms, place, target.workspace))
 
 
 def _sum_tile(spec: KernelSpec, geometry: Any, target: Target, place: Place, terms: Any) -> None:

@@ -24,7 +24,7 @@ def _write(directory: cute.Pointer, words: list[Int64]) -> None:
 
 @cute.jit
 def launch_upload(
-    spec: Constexpr[KernelSpec], stream: cuda.CUstream, scratch: Int64, target: Int64, host_address: Int64
+    spec: Constexpr[KernelSpec], stream: cuda.CUstream, workspace: Int64, target: Int64, host_address: Int64
 ) -> None:
     directory = memory.host_words(host_address)
     words = [directory[index] for index in range(UPLOAD_WORDS)]

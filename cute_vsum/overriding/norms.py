@@ -6,9 +6,9 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
+from cute_vsum.ir.terms import NORMS
 from cute_vsum.overriding import rules
 from cute_vsum.overriding.rules import INEXACT, require, require_type
-from cute_vsum.plan.terms import NORMS
 from cute_vsum.runtime import call, checks, lists
 from cute_vsum.runtime.options import Options, term_of_norm
 from cute_vsum.support.torch_private import foreach_abs

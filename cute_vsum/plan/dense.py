@@ -5,14 +5,14 @@ from cute_vsum.plan.grids import ListTile, SpanTile
 from cute_vsum.plan.spec import (
     COUNTED_SPLITS,
     FIRST_PARTIAL_WORD,
-    PACKET_BYTES,
     PARTIAL_WORDS,
+    VECTOR_BYTES,
     KernelSpec,
     Step,
 )
 from cute_vsum.plan.tuning import Card, DenseRow, DenseTile
 
-MAX_LIST_ENTRIES = 16384  # keeps a launch's partials within the scratch
+MAX_LIST_ENTRIES = 16384  # keeps a launch's partials within the workspace
 
 
 def span_spec(spec: KernelSpec, card: Card) -> KernelSpec:
@@ -41,7 +41,7 @@ def plan_list(spec: KernelSpec, each: bool, most_entries: int, most_count: int, 
     even_share = max(
         most_count // (tuning.LIST_BLOCKS_PER_MULTIPROCESSOR * card.multiprocessors), stripe * spec.loads
     )
-    tile = ListTile(min(even_share, stripe * spec.most_packets).bit_length() - 1)
+    tile = ListTile(min(even_share, stripe * spec.most_vectors).bit_length() - 1)
     entries = min(most_entries, most_list_entries(spec, each))
     blocks = grids.list_grid(spec, tile, entries, most_count).splits
     words = grids.tile_words(spec, 1, blocks) * (entries if each and spec.is_fixed_point else 1)
@@ -55,7 +55,7 @@ def with_countable_splits(spec: KernelSpec, splits: int) -> KernelSpec:
 
 
 def _with_tile(spec: KernelSpec, tile: DenseTile) -> KernelSpec:
-    spec = spec._replace(items=PACKET_BYTES // max(spec.operand_bytes))
+    spec = spec._replace(items=VECTOR_BYTES // max(spec.operand_bytes))
     if spec.is_fixed_point:
         tile = DenseTile(tuning.fixed_point_threads(spec), tuning.fixed_point_loads(spec))
     return spec._replace(max_threads=tile.max_threads, loads=tile.loads)

@@ -34,16 +34,16 @@ class ListTile(NamedTuple):
 class StridedTile(NamedTuple):
     most_teams: int
     members: int
-    least_share: int  # packets for a split
+    least_share: int  # vectors for a split
     most_splits: int
     most_blocks: int  # that splitting may lead to
     log_adders: int  # columns: the threads that add up the members' sums of one output
-    partial_words: int  # of scratch; tiles whose partials do not fit at once take several launches
+    partial_words: int  # of workspace; tiles whose partials do not fit at once take several launches
     repairers: int  # the blocks that a repair starts, which take the grid's blocks in turn
 
 
 class SegmentTile(NamedTuple):
-    """A warp has `lanes` neighbouring packets of columns, and `members` threads for each in a group."""
+    """A warp has `lanes` neighbouring vectors of columns, and `members` threads for each in a group."""
 
     log_lanes: int
     log_members: int
@@ -62,7 +62,7 @@ class Grid(NamedTuple):
 
     threads: Any
     splits: Any
-    share: Any  # a span's workers; a list's entries; or the packets for each split
+    share: Any  # a span's workers; a list's entries; or the vectors for each split
     teams: Any = 1
     tiles: Any = 1
     tiles_per_launch: Any = 1
@@ -78,9 +78,9 @@ def ceil_div(numerator: Any, denominator: Any) -> Any:
 
 
 def span_grid(spec: KernelSpec, tile: SpanTile, count: Any, least: Choice = min, most: Choice = max) -> Grid:
-    packets = ceil_div(count, tile.threads * spec.items)  # for one thread, were there one block
-    wanted = least(ceil_div(packets, spec.loads), tile.most_workers)
-    workers = most(most(wanted, ceil_div(packets, spec.most_packets)), 1)
+    vectors = ceil_div(count, tile.threads * spec.items)  # for one thread, were there one block
+    wanted = least(ceil_div(vectors, spec.loads), tile.most_workers)
+    workers = most(most(wanted, ceil_div(vectors, spec.most_vectors)), 1)
     # A collector with no terms of its own is already waiting when the last partial arrives.
     collectors = least(workers - 1, 1) if spec.finish == "single_pass" else 0
     return Grid(tile.threads, workers + collectors, workers)
@@ -91,24 +91,24 @@ def list_grid(spec: KernelSpec, tile: ListTile, entries: Any, count: Any) -> Gri
 
 
 def strided_grid(
-    spec: KernelSpec, tile: StridedTile, outputs: Any, packets: Any, least: Choice = min, most: Choice = max
+    spec: KernelSpec, tile: StridedTile, outputs: Any, vectors: Any, least: Choice = min, most: Choice = max
 ) -> Grid:
-    """`outputs` counts packets of outputs for columns, and `packets` are those of one output."""
+    """`outputs` counts vectors of outputs for columns, and `vectors` are those of one output."""
     tiles = ceil_div(outputs, tile.most_teams)
     teams = ceil_div(outputs, tiles)
     threads = ceil_div(teams * tile.members, WARP_THREADS) * WARP_THREADS
     allowed = least(tile.most_splits, tile.most_blocks // tiles)
-    splits = most(least(ceil_div(packets, tile.least_share), allowed), 1)
-    batches = least(ceil_div(packets, splits * tile.members * spec.loads), spec.most_packets // spec.loads)
+    splits = most(least(ceil_div(vectors, tile.least_share), allowed), 1)
+    batches = least(ceil_div(vectors, splits * tile.members * spec.loads), spec.most_vectors // spec.loads)
     share = most(batches, 1) * tile.members * spec.loads
-    splits = most(ceil_div(packets, share), 1)
+    splits = most(ceil_div(vectors, share), 1)
     words = least(splits - 1, 1) * tile_words(spec, teams, splits)
     fitting = least(most(tile.partial_words, 1) // most(words, 1), MAX_BLOCKS // splits)
     return Grid(threads, splits, share, teams, tiles, most(fitting, MAX_BLOCKS * (1 - least(words, 1))))
 
 
 def tile_words(spec: KernelSpec, teams: Any, splits: Any) -> Any:
-    """Return the scratch that the splits of one tile meet in."""
+    """Return the workspace that the splits of one tile meet in."""
     partials = teams * spec.width * spec.partial_words * splits
     # Fixed-point and atomic splits add into one place, which has a ticket.
     shared = spec.with_fallback() if spec.fallback else spec
@@ -119,7 +119,7 @@ def tile_words(spec: KernelSpec, teams: Any, splits: Any) -> Any:
 
 
 def most_splits(spec: KernelSpec, teams: int) -> int:
-    """Return how many splits of one tile the scratch has room for."""
+    """Return how many splits of one tile the workspace has room for."""
     fixed = tile_words(spec, teams, 0)
     each = tile_words(spec, teams, 1) - fixed
     return (PARTIAL_WORDS - fixed) // each if each else MAX_BLOCKS

@@ -6,11 +6,11 @@ A *row* is a position along the grouped dimension, and a *column* a position in 
 from collections.abc import Sequence
 from typing import Final, NamedTuple
 
+from cute_vsum.ir.problem import choose_accumulator, choose_bounds
 from cute_vsum.plan import table
 from cute_vsum.plan.grids import ScatterTile, SegmentTile, ceil_div
 from cute_vsum.plan.layout import Axis
 from cute_vsum.plan.planner import Planner
-from cute_vsum.plan.problem import choose_accumulator, choose_bounds
 from cute_vsum.plan.segments import SegmentClass, segment_step
 from cute_vsum.plan.spec import WARP_THREADS, KernelSpec, Plan, Step
 from cute_vsum.plan.strided import NARROW_INDEX_BITS
@@ -55,7 +55,7 @@ class Labels(NamedTuple):
 class ScatterClass(NamedTuple):
     labels: str
     negatives: str
-    kept_rank: int
+    kept_ndim: int
     is_wide: bool
 
 
@@ -123,7 +123,7 @@ class GroupPlanner:
         rows, columns = job.rows, _padded(job)
         run, items, readers = columns[0], 1, self._planner.spec.readers
         if run[1] == 1 and run[0] and not run[0] & 1:
-            items, readers = self._planner.packets(run, [rows, *columns], addresses, is_columns=True)
+            items, readers = self._planner.vectors(run, [rows, *columns], addresses, is_columns=True)
         has_adjacent_rows = 0 < rows[1] < run[1] and not is_sorted
         logs = ((max(size, 1) - 1).bit_length() for size in (rows[0], job.width, job.groups))
         return SegmentClass(is_sorted, labels, items, readers, len(columns), has_adjacent_rows, *logs), sum(
@@ -172,8 +172,8 @@ def _scatter_step(spec: KernelSpec, kind: ScatterClass, card: Card) -> Step:
     spec = spec._replace(
         labels=kind.labels,
         negatives=kind.negatives,
-        kept_rank=kind.kept_rank,
-        summed_rank=1,
+        kept_ndim=kind.kept_ndim,
+        summed_ndim=1,
         wide=kind.is_wide,
         loads=4,
         max_threads=threads,

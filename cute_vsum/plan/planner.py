@@ -8,10 +8,10 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Any
 
+from cute_vsum.ir.problem import Problem
 from cute_vsum.plan import dense, layout, strided, tuning
 from cute_vsum.plan.layout import Axis
-from cute_vsum.plan.problem import Problem
-from cute_vsum.plan.spec import PACKET_BYTES, KernelSpec, Plan
+from cute_vsum.plan.spec import VECTOR_BYTES, KernelSpec, Plan
 from cute_vsum.plan.strided import StridedClass
 from cute_vsum.plan.tuning import Card
 
@@ -45,7 +45,7 @@ class Planner:
         addresses: Sequence[int],
         is_total: bool,
     ) -> tuple[Class, Sizes]:
-        """Sort `outputs` sums of `count` terms. Only the addresses' places within a packet count.
+        """Sort `outputs` sums of `count` terms. Only the addresses' places within a vector count.
 
         A span's order of additions depends on its address. A total allows that, and a row does not.
         """
@@ -67,7 +67,7 @@ class Planner:
             run = kept[0]
         items, readers = 1, self._vectors
         if run[1] == 1 and run[0] and not run[0] & 1:
-            items, readers = self.packets(run, axes, addresses, is_columns)
+            items, readers = self.vectors(run, axes, addresses, is_columns)
         return (
             "strided", is_columns, items, readers, len(axes) - len(summed), len(summed), has_one_run,
             (run[0] - 1).bit_length(), (outputs - 1).bit_length(), (count - 1).bit_length(),
@@ -83,7 +83,7 @@ class Planner:
         if outputs == 1 and (is_total or self._any_order) and count not in self._not_spans:
             return ("span", self._vectors, bisect_left(self._row_counts, count), count.bit_length()), (count,)
         size = self._bytes[0]
-        items = count | PACKET_BYTES // size
+        items = count | VECTOR_BYTES // size
         items &= -items
         readers = ("scalars",) if addresses[0] % (items * size) else self._vectors
         log_count = (count - 1).bit_length()
@@ -102,11 +102,11 @@ class Planner:
                 return [dense.plan_list(self.spec, each, 2**log_entries - 1, 2**log_count - 1, self._card)]
         return strided.plan_strided(self.spec, StridedClass(*kind[1:]), self._card)
 
-    def packets(
+    def vectors(
         self, run: Axis, axes: list[Axis], addresses: Sequence[int], is_columns: bool
     ) -> tuple[int, tuple[str, ...]]:
-        """Return how many elements a packet along a contiguous run can have, and how each operand is read."""
-        items = run[0] | PACKET_BYTES
+        """Return how many elements a vector along a contiguous run can have, and how each operand is read."""
+        items = run[0] | VECTOR_BYTES
         phases = []
         operand = 0
         for size in self._bytes:
@@ -117,8 +117,8 @@ class Planner:
                     phase |= axis[operand]
             phases.append(phase)
             if run[operand]:
-                items |= PACKET_BYTES // size
-        if is_columns:  # a row's packets must not depend on where it lies
+                items |= VECTOR_BYTES // size
+        if is_columns:  # a row's vectors must not depend on where it lies
             items |= phases[0]
         items &= -items  # the largest power of two that divides them all
         if operand == 1:
@@ -131,7 +131,7 @@ class Planner:
         )
 
     def _span_readers(self, addresses: Sequence[int]) -> tuple[str, ...]:
-        """The kernel aligns the input's packets. The other operands' follow only if they start alike."""
+        """The kernel aligns the input's vectors. The other operands' follow only if they start alike."""
         phases = [
             address // size % self._span_spec.items
             for address, size in zip(addresses, self._bytes, strict=True)

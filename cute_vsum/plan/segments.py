@@ -4,7 +4,7 @@ from typing import Final, NamedTuple
 
 from cute_vsum.plan import tuning
 from cute_vsum.plan.grids import MAX_BLOCKS, SegmentTile
-from cute_vsum.plan.spec import FIRST_PARTIAL_WORD, PACKET_BYTES, KernelSpec, Step
+from cute_vsum.plan.spec import FIRST_PARTIAL_WORD, VECTOR_BYTES, KernelSpec, Step
 from cute_vsum.plan.strided import NARROW_INDEX_BITS
 from cute_vsum.plan.tiles import MAX_THREAD_WORDS
 from cute_vsum.plan.tuning import Card
@@ -24,7 +24,7 @@ class SegmentClass(NamedTuple):
     labels: str
     items: int
     readers: tuple[str, ...]
-    kept_rank: int
+    kept_ndim: int
     has_adjacent_rows: bool  # closer in memory than its columns are
     log_rows: int
     log_width: int
@@ -35,15 +35,15 @@ def segment_step(spec: KernelSpec, kind: SegmentClass, card: Card) -> Step:
     items = 1 if spec.is_fixed_point else kind.items
     while items > 1 and items * spec.node_words > MAX_THREAD_WORDS:
         items //= 2
-    log_packets = max(kind.log_width - (items.bit_length() - 1), 0)
-    log_lanes = 0 if kind.has_adjacent_rows else min(log_packets, LOG_WARP_THREADS)
+    log_vectors = max(kind.log_width - (items.bit_length() - 1), 0)
+    log_lanes = 0 if kind.has_adjacent_rows else min(log_vectors, LOG_WARP_THREADS)
     log_slots, log_length = LOG_WARP_THREADS - log_lanes, kind.log_rows - kind.log_groups
-    packet_bytes = items * sum(spec.operand_bytes)
-    log_loads = 2 if items > 4 or packet_bytes > PACKET_BYTES else 3 if log_lanes or packet_bytes > 4 else 4
+    vector_bytes = items * sum(spec.operand_bytes)
+    log_loads = 2 if items > 4 or vector_bytes > VECTOR_BYTES else 3 if log_lanes or vector_bytes > 4 else 4
     log_members = min(max(log_length - log_loads, 0), log_slots)
     log_leaf = _log_leaf(spec, log_slots, log_length)
 
-    log_tasks = max(kind.log_groups, kind.log_rows - log_leaf) + log_packets - log_lanes
+    log_tasks = max(kind.log_groups, kind.log_rows - log_leaf) + log_vectors - log_lanes
     is_wide = max(log_tasks, kind.log_rows, kind.log_width) > NARROW_INDEX_BITS
     is_thin = log_length <= 0 and log_slots == 0  # starting a block for every few groups would be the limit
     spec = spec._replace(
@@ -54,8 +54,8 @@ def segment_step(spec: KernelSpec, kind: SegmentClass, card: Card) -> Step:
         readers=kind.readers if items > 1 else spec.readers,
         loads=2**log_loads,
         max_threads=min(SEGMENT_THREADS, tuning.fixed_point_threads(spec) if spec.is_fixed_point else 1024),
-        kept_rank=kind.kept_rank,
-        summed_rank=1,
+        kept_ndim=kind.kept_ndim,
+        summed_ndim=1,
         wide=is_wide,
         is_thin=is_thin,
     )
@@ -82,7 +82,7 @@ def _log_leaf(spec: KernelSpec, log_slots: int, log_length: int) -> int:
 def _with_occupancy(spec: KernelSpec, log_length: int) -> KernelSpec:
     """Set the blocks that an SM must have registers for, and cut the loads to fit. The tile stays."""
     is_simple = (
-        len(spec.readers) == 1 and spec.problem.channels == 1 and spec.kept_rank == 2 and not spec.wide
+        len(spec.readers) == 1 and spec.problem.channels == 1 and spec.kept_ndim == 2 and not spec.wide
     )
     if not is_simple or spec.accumulator not in ("float32", "float64", "interval") or spec.arch != 90:
         return spec  # it has no registers to spare

@@ -1,17 +1,17 @@
 """The contract between the planner and the kernels: what is compiled in, and what is passed at run time.
 
-A *packet* is the `items` neighbouring elements that a thread reads at once. A *team* of threads, its
-*members*, adds up one output, or one packet of outputs. A *tile* is the outputs of a block's teams. Where
-tiles are few, several blocks *split* each one's terms, and meet through *partials* in the scratch.
+A *vector* is the `items` neighbouring elements that a thread reads at once. A *team* of threads, its
+*members*, adds up one output, or one vector of outputs. A *tile* is the outputs of a block's teams. Where
+tiles are few, several blocks *split* each one's terms, and meet through *partials* in the workspace.
 """
 
 from typing import Final, NamedTuple
 
-from cute_vsum.plan import fixed_point
-from cute_vsum.plan.dtypes import TYPES
-from cute_vsum.plan.problem import FIXED_POINT, Problem
+from cute_vsum.ir.dtypes import TYPES
+from cute_vsum.ir.problem import FIXED_POINT, Problem
+from cute_vsum.plan import superaccumulator
 
-PACKET_BYTES: Final = 16
+VECTOR_BYTES: Final = 16
 SECTOR_BYTES: Final = 32
 LINE_BYTES: Final = 128
 WARP_THREADS: Final = 32
@@ -19,15 +19,15 @@ RELAY_SPLITS: Final = 4096  # the most partials that one block collects in a sin
 COUNTED_SPLITS: Final = 2**15  # the most fixed-point partials whose count fits beside their sum
 UPLOAD_WORDS: Final = 480  # of a list's directory, in the 4 KiB of one launch's parameters
 
-# The scratch, in 64-bit words. The words that many blocks touch have a cache line each.
+# The workspace, in 64-bit words. The words that many blocks touch have a cache line each.
 NEXT_CHUNK_WORD: Final = 0
 UNDECIDED_WORD: Final = 16
 REPAIR_TICKET_WORD: Final = 32
 FIRST_PARTIAL_WORD: Final = 48
-SCRATCH_WORDS: Final = 120 * 1024  # 960 KiB
-PARTIAL_WORDS: Final = SCRATCH_WORDS - FIRST_PARTIAL_WORD
+WORKSPACE_WORDS: Final = 120 * 1024  # 960 KiB
+PARTIAL_WORDS: Final = WORKSPACE_WORDS - FIRST_PARTIAL_WORD
 
-# Scratch words for one running sum of each accumulator that lives in registers.
+# Workspace words for one running sum of each accumulator that lives in registers.
 REGISTER_WORDS: Final = {"float32": 1, "float64": 1, "int64": 2, "interval": 2, "compensated": 3}
 
 
@@ -40,8 +40,8 @@ class KernelSpec(NamedTuple):
     list     many stretches, for one total
     each     many stretches, with a total for each
     rows     any view; neighbouring threads are members of one team
-    columns  any view; neighbouring threads serve neighbouring outputs, and packets lie across outputs
-    segments groups of rows, by offsets; packets lie across outputs
+    columns  any view; neighbouring threads serve neighbouring outputs, and vectors lie across outputs
+    segments groups of rows, by offsets; vectors lie across outputs
     sorted   the same, with the rows in the order of a sorted index
     scatter  groups of rows, by an index that is not sorted
     """
@@ -55,12 +55,12 @@ class KernelSpec(NamedTuple):
     items: int = 4
     # For each operand. "vector": one aligned load; "scalars": a load an item; "same": one for all items.
     readers: tuple[str, ...] = ("vector",)
-    loads: int = 1  # packets that a thread has in flight
+    loads: int = 1  # vectors that a thread has in flight
     max_threads: int = 256
     min_blocks: int = 1  # on one SM; caps the registers
-    kept_rank: int = 0
-    summed_rank: int = 0
-    wide: bool = False  # outputs and packets are counted in 64 bits
+    kept_ndim: int = 0
+    summed_ndim: int = 0
+    wide: bool = False  # outputs and vectors are counted in 64 bits
     # Where bounds leave a result undecided: the block starts over with this accumulator, or, if there
     # is none, marks the output for a "repair" program.
     fallback: str | None = None
@@ -87,7 +87,7 @@ class KernelSpec(NamedTuple):
         return self.accumulator in ("interval", "compensated")
 
     @property
-    def has_sequel(self) -> bool:
+    def has_dependent(self) -> bool:
         """Whether another kernel follows, which may start early."""
         return self.finish == "two_pass" or (self.is_bounds and self.fallback is None)
 
@@ -107,16 +107,16 @@ class KernelSpec(NamedTuple):
 
     @property
     def has_overlaps(self) -> bool:
-        """Whether packets of outputs need not divide their run. The last one then moves back to fit."""
+        """Whether vectors of outputs need not divide their run. The last one then moves back to fit."""
         return self.width > 1 and self.readers[0] == "scalars"
 
     @property
     def limbs(self) -> range:
-        return fixed_point.limbs_in_use(self.accumulator, self.problem.term)
+        return superaccumulator.limbs_in_use(self.accumulator, self.problem.term)
 
     @property
     def channel_words(self) -> int:
-        """Scratch words that carry one sum to another block."""
+        """Workspace words that carry one sum to another block."""
         if self.is_fixed_point:
             return len(self.limbs) + 2  # and the two infinities
         return 1 if self.passes_on_lossless else REGISTER_WORDS[self.accumulator]
@@ -134,16 +134,16 @@ class KernelSpec(NamedTuple):
     def cell_rows(self) -> int:
         """The 64-bit cells of shared memory in a thread's fixed-point accumulator."""
         return self.problem.channels * (
-            fixed_point.BINS if self.accumulator == "bins" else self.channel_words
+            superaccumulator.BINS if self.accumulator == "bins" else self.channel_words
         )
 
     @property
-    def most_packets(self) -> int:
-        """How many packets one thread may add: a whole number of batches of loads."""
+    def most_vectors(self) -> int:
+        """How many vectors one thread may add: a whole number of batches of loads."""
         if not self.is_fixed_point:
-            return self.with_fallback().most_packets if self.fallback else 2**50
+            return self.with_fallback().most_vectors if self.fallback else 2**50
         ragged_ends = 2 * LINE_BYTES // WARP_THREADS  # single elements from either end of a span
-        terms = fixed_point.terms_per_thread(self.accumulator, self.problem.term) - ragged_ends
+        terms = superaccumulator.terms_per_thread(self.accumulator, self.problem.term) - ragged_ends
         return terms // (self.items * self.loads) * self.loads
 
     def with_fallback(self) -> "KernelSpec":
@@ -155,7 +155,7 @@ class Step(NamedTuple):
 
     the mean of nothing, for a mean
     the `tile`, which `plan.grids` defines for each mapping
-    the stream and the scratch
+    the stream and the workspace
     the addresses of the output, of the divisors if the problem has them, and of the operands
     the sizes: a span's count; a list's entries and count; or the kept and then the summed `layout.Axis`;
         or for groups what `launcher.GroupsLauncher` gives
@@ -163,7 +163,7 @@ class Step(NamedTuple):
 
     spec: KernelSpec
     tile: tuple[int, ...]
-    scratch_words: int
+    workspace_words: int
 
 
 Plan = list[Step]

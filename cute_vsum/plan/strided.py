@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
+from cute_vsum.ir.problem import choose_bounds
 from cute_vsum.plan import grids, tiles, tuning
 from cute_vsum.plan.dense import with_countable_splits
 from cute_vsum.plan.grids import StridedTile
-from cute_vsum.plan.problem import choose_bounds
 from cute_vsum.plan.spec import (
     FIRST_PARTIAL_WORD,
     PARTIAL_WORDS,
@@ -26,9 +26,9 @@ class StridedClass(NamedTuple):
 
     is_columns: bool
     items: int
-    readers: tuple[str, ...]  # for packets of that many items
-    kept_rank: int
-    summed_rank: int
+    readers: tuple[str, ...]  # for vectors of that many items
+    kept_ndim: int
+    summed_ndim: int
     has_one_run: bool
     log_run: int
     log_outputs: int
@@ -71,15 +71,15 @@ def _step(spec: KernelSpec, kind: StridedClass, card: Card) -> Step:
         readers=_readers(kind, deal.items),
         loads=deal.loads,
         max_threads=_threads(spec),
-        kept_rank=kind.kept_rank,
-        summed_rank=kind.summed_rank,
+        kept_ndim=kind.kept_ndim,
+        summed_ndim=kind.summed_ndim,
         wide=max(kind.log_outputs, kind.log_count) > NARROW_INDEX_BITS,
     )
-    # The last packet of a run may overlap the one before it.
+    # The last vector of a run may overlap the one before it.
     outputs = max(kind.sizes.outputs // spec.width, 1) * (2 if spec.has_overlaps else 1)
-    packets = max(kind.sizes.length * spec.width // spec.items, 1)
+    vectors = max(kind.sizes.length * spec.width // spec.items, 1)
     teams, is_repair = min(deal.teams, outputs), spec.is_repair
-    # A repair seldom has work, so it must not take several launches for want of scratch.
+    # A repair seldom has work, so it must not take several launches for want of workspace.
     is_crowded = (
         is_repair and grids.tile_words(spec, teams, 2) * grids.ceil_div(outputs, teams) > PARTIAL_WORDS
     )
@@ -97,14 +97,14 @@ def _step(spec: KernelSpec, kind: StridedClass, card: Card) -> Step:
         partial_words=0,
         repairers=tuning.resident_blocks(spec, card) * card.multiprocessors if is_repair else 0,
     )
-    splits = _most_splits(spec, tile, outputs // 2 + 1, packets)  # the class's fewest outputs have the most
+    splits = _most_splits(spec, tile, outputs // 2 + 1, vectors)  # the class's fewest outputs have the most
     words = 0
     if splits > 1 or spec.finish == "two_pass":
         words = min(grids.tile_words(spec, teams, splits) * grids.ceil_div(outputs, teams), PARTIAL_WORDS)
     elif deal.members == 1 and spec.problem.sink != "state":
         spec = spec._replace(finish="alone")
     spec = with_countable_splits(spec, splits)._replace(min_blocks=tiles.min_blocks(spec))
-    needs_header = words or spec.has_sequel or is_repair
+    needs_header = words or spec.has_dependent or is_repair
     return Step(spec, tile._replace(partial_words=words), FIRST_PARTIAL_WORD + words if needs_header else 0)
 
 
@@ -114,11 +114,11 @@ def _readers(kind: StridedClass, items: int) -> tuple[str, ...]:
     return kind.readers if items <= kind.items else ("scalars",) * len(kind.readers)
 
 
-def _most_splits(spec: KernelSpec, tile: StridedTile, outputs: int, packets: int) -> int:
-    """Return a bound on `grids.strided_grid`'s splits, for at least `outputs` and at most `packets`."""
+def _most_splits(spec: KernelSpec, tile: StridedTile, outputs: int, vectors: int) -> int:
+    """Return a bound on `grids.strided_grid`'s splits, for at least `outputs` and at most `vectors`."""
     blocks_for_each = tile.most_blocks // grids.ceil_div(outputs, tile.most_teams)
-    wanted = min(grids.ceil_div(packets, tile.least_share), tile.most_splits, blocks_for_each)
-    return int(max(wanted, grids.ceil_div(packets, tile.members * spec.most_packets)))
+    wanted = min(grids.ceil_div(vectors, tile.least_share), tile.most_splits, blocks_for_each)
+    return int(max(wanted, grids.ceil_div(vectors, tile.members * spec.most_vectors)))
 
 
 def _plan_with_fallback(spec: KernelSpec, kind: StridedClass, card: Card) -> Plan | None:
@@ -128,7 +128,7 @@ def _plan_with_fallback(spec: KernelSpec, kind: StridedClass, card: Card) -> Pla
         return None
     step = _step(spec._replace(accumulator=bounds, fallback=spec.accumulator), kind, card)
     both, terms = step.spec, kind.sizes.terms
-    if step.scratch_words and terms > most_terms_with_split_fallback(spec):
+    if step.workspace_words and terms > most_terms_with_split_fallback(spec):
         return None
     # The cells leave room for few threads, which is slow where each has few bytes in flight.
     if both.finish == "alone" and both.loads * both.items * both.operand_bytes[0] < 64:

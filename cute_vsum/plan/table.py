@@ -2,7 +2,7 @@
 
 A header says which planes were added to, and whether any flag is up. Then come the *planes*, each with a
 word for every channel and output. Plane -1 holds the two infinity flags, in its halves. The others
-stand for the bins or the limbs of `plan.fixed_point`, lowest first. An int64 total is one plane alone.
+stand for the bins or the limbs of `plan.superaccumulator`, lowest first. An int64 total is one plane alone.
 
 Zeroing a large table takes a good part of a sum's time, and most planes are never added to. So a first
 *round* zeroes and adds to only a *window* of planes. A second does the others, if any term needs them.
@@ -10,10 +10,10 @@ Zeroing a large table takes a good part of a sum's time, and most planes are nev
 
 from typing import Final
 
-from cute_vsum.plan import fixed_point
-from cute_vsum.plan.fixed_point import BIN_BITS, BINS, LIMB_BITS, LOG_MAX_TERMS, limb_of
+from cute_vsum.plan import superaccumulator
 from cute_vsum.plan.grids import ceil_div
 from cute_vsum.plan.spec import LINE_BYTES, SECTOR_BYTES, KernelSpec
+from cute_vsum.plan.superaccumulator import BIN_BITS, BINS, LIMB_BITS, LOG_MAX_TERMS, limb_of
 
 HEADER_WORDS: Final = LINE_BYTES // 8
 SPARE_PLANES: Final = 3  # take the carries of 2**LOG_MAX_TERMS rows
@@ -51,7 +51,7 @@ def usual_planes(spec: KernelSpec) -> range:
 def rows_per_launch(spec: KernelSpec) -> int:
     """Return how many rows the words have room for, before their carries must be passed up."""
     if spec.accumulator == "limbs":  # digits of 32 bits
-        return 2**30 // fixed_point.piece_count(spec.problem.term)
+        return 2**30 // superaccumulator.piece_count(spec.problem.term)
     return 2**24 if spec.accumulator == "bins" else 2**LOG_MAX_TERMS  # a bin's values are below 2**39
 
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from cute_vsum.plan.grids import MAX_BLOCKS
 from cute_vsum.plan.spec import (
     LINE_BYTES,
-    PACKET_BYTES,
     REGISTER_WORDS,
     SECTOR_BYTES,
+    VECTOR_BYTES,
     WARP_THREADS,
     KernelSpec,
 )
@@ -20,10 +20,10 @@ from cute_vsum.plan.tuning import Card
 THREADS = 256
 VECTOR_LOADS, WORD_LOADS, SCALAR_LOADS = 4, 8, 16  # in flight in a thread
 MAX_SPLITS = 16384
-MAX_THREAD_WORDS = 16  # of running sums, where a thread serves a packet of outputs
+MAX_THREAD_WORDS = 16  # of running sums, where a thread serves a vector of outputs
 
 SMALL_TERMS = 2**22  # up to here latency decides, and beyond it bandwidth
-SHORT_COUNT = 4  # columns this short need packets of outputs to keep enough loads in flight
+SHORT_COUNT = 4  # columns this short need vectors of outputs to keep enough loads in flight
 FULL_CARD_THREADS_PER_MULTIPROCESSOR = 1024
 TILE_COLUMNS = 32  # where the outputs are many and long
 MOST_COLLECTED_PARTIALS = 8192  # by one block
@@ -33,7 +33,7 @@ class Sizes(NamedTuple):
     """The largest sum of a class. The *run* is the input's fastest axis. All are powers of two."""
 
     is_columns: bool  # the run is kept
-    items: int  # that a packet along the run can have, if all are whole and for columns aligned
+    items: int  # that a vector along the run can have, if all are whole and for columns aligned
     run: int
     outputs: int
     length: int  # terms for each output
@@ -61,11 +61,11 @@ def deal(spec: KernelSpec, sizes: Sizes, threads: int, card: Card) -> Deal:
 
 def min_blocks(spec: KernelSpec) -> int:
     """Return the blocks that an SM must have registers for. Only the simple kernels fit without spills."""
-    simple = len(spec.readers) == 1 and spec.problem.channels == 1 and not spec.wide and spec.summed_rank <= 2
+    simple = len(spec.readers) == 1 and spec.problem.channels == 1 and not spec.wide and spec.summed_ndim <= 2
     if not simple or {spec.accumulator, spec.fallback} & {"compensated", "limbs"} or spec.items > 8:
         return 1
     is_tight = (spec.is_bounds and spec.width > 4) or (spec.fallback is not None and spec.arch != 90)
-    # Short of registers, the compiler starts on a batch's first packet before it loads the others.
+    # Short of registers, the compiler starts on a batch's first vector before it loads the others.
     is_tight |= spec.loads == WORD_LOADS and spec.items >= 4 and spec.fallback is None
     return 3 if is_tight else 4
 
@@ -73,15 +73,15 @@ def min_blocks(spec: KernelSpec) -> int:
 def _deal_rows(spec: KernelSpec, sizes: Sizes, threads: int, card: Card) -> Deal:
     """For batch invariance, the deal for a row of one run follows from its length alone."""
     widest = max(spec.operand_bytes)
-    is_full = sizes.items * widest >= PACKET_BYTES
+    is_full = sizes.items * widest >= VECTOR_BYTES
     is_narrow = widest <= 2 and not is_full  # a batch of loads is few bytes, so a member makes several
     items = sizes.items if is_full or (is_narrow and sizes.length >= WARP_THREADS) else 1
-    packets = sizes.length // items
+    vectors = sizes.length // items
     if is_full:
-        loads = min(packets, VECTOR_LOADS)
+        loads = min(vectors, VECTOR_LOADS)
     else:
-        loads = min(_scalar_loads(spec, packets), WORD_LOADS if items > 1 else SCALAR_LOADS)
-    batches, least_batches = max(packets // loads, 1), 2 if is_narrow else 1
+        loads = min(_scalar_loads(spec, vectors), WORD_LOADS if items > 1 else SCALAR_LOADS)
+    batches, least_batches = max(vectors // loads, 1), 2 if is_narrow else 1
     wanted = _full_card(card) // sizes.outputs
 
     if spec.is_fixed_point:  # any order will do, and a thread's cells are slow to set up and to settle
@@ -108,8 +108,8 @@ def _deal_columns(spec: KernelSpec, sizes: Sizes, threads: int, card: Card) -> D
     else:
         is_word = items * max(spec.operand_bytes) <= 4 and sizes.length > SHORT_COUNT
         loads = WORD_LOADS if is_word else VECTOR_LOADS if sizes.length > 2 else 2
-    packets, batches = max(sizes.outputs // items, 1), max(sizes.length // loads, 1)
-    members = min(batches, max(_full_card(card) // packets, 1))
+    vectors, batches = max(sizes.outputs // items, 1), max(sizes.length // loads, 1)
+    members = min(batches, max(_full_card(card) // vectors, 1))
     if (spec.fallback and items > 1) or (sizes.length <= 64 and members == 2):  # not worth a meeting
         members = 1
 
@@ -119,7 +119,7 @@ def _deal_columns(spec: KernelSpec, sizes: Sizes, threads: int, card: Card) -> D
 
     # Neighbouring threads read neighbouring bytes. A small input needs many threads more than it needs that.
     width = SECTOR_BYTES // 2 if is_small else min(TILE_COLUMNS * max(size, 2), LINE_BYTES)
-    least_teams = min(packets, max(width // (items * size), 1), threads)
+    least_teams = min(vectors, max(width // (items * size), 1), threads)
     if members * least_teams <= threads * (2 if is_small else 1):
         members = min(members, threads // least_teams)
         return Deal(items > 1 or members > 1, items, loads, threads // members, members)
@@ -127,10 +127,10 @@ def _deal_columns(spec: KernelSpec, sizes: Sizes, threads: int, card: Card) -> D
     # Few tiles take many splits each, so they are narrow, or their collectors would have much to read.
     is_few = sizes.outputs <= 2 * TILE_COLUMNS
     columns = TILE_COLUMNS // (4 if is_small else 2 if is_few else 1)
-    teams = min(packets, max(columns // items, 1))
+    teams = min(vectors, max(columns // items, 1))
     members = min(threads // teams, batches)
     splits = MAX_SPLITS if spec.is_fixed_point else MOST_COLLECTED_PARTIALS // (teams * items)
-    is_full = items * size == PACKET_BYTES  # and so fewer threads keep the memory busy
+    is_full = items * size == VECTOR_BYTES  # and so fewer threads keep the memory busy
     per_multiprocessor = 2 if is_small or (is_few and is_full) else 4 if is_few or spec.is_fixed_point else 3
     blocks = card.multiprocessors * per_multiprocessor
     return Deal(True, items, loads, threads // members, members, 1, splits, blocks)
@@ -144,12 +144,12 @@ def _column_items(spec: KernelSpec, sizes: Sizes) -> int:
         return 1
     widest = max(spec.operand_bytes)
     most = _power_of_two_in(MAX_THREAD_WORDS // (spec.problem.channels * REGISTER_WORDS[spec.accumulator]))
-    if sizes.items * widest >= PACKET_BYTES:
+    if sizes.items * widest >= VECTOR_BYTES:
         # Eight sums in each of many members take long to add up.
         is_crowded = widest == 2 and sizes.length > 256
         return min(2 if is_crowded else sizes.items, most)
     if is_short and sizes.run >= 64:  # its items are read one by one
-        return min(4, PACKET_BYTES // widest, most)
+        return min(4, VECTOR_BYTES // widest, most)
     return min(sizes.items, max(4 // widest, 1), most)
 
 

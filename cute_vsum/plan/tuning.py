@@ -68,7 +68,7 @@ DEFAULT_DENSE_TABLE: Final = (
 
 class DenseTile(NamedTuple):
     max_threads: int
-    loads: int  # packets that a thread has in flight
+    loads: int  # vectors that a thread has in flight
 
 
 # The rest was measured on an NVIDIA H100 80GB HBM3, and is used on every card.
@@ -82,7 +82,7 @@ FLOAT8_MIN_BYTES: Final = 32 * MIB
 FIXED_POINT_BLOCK_BYTES: Final = 72 * KIB  # of shared memory, at most
 # Exact totals of these lengths go by bounds. For others, starting over would cost more than torch's sum.
 BOUNDED_TOTALS: Final = range(2**15 + 1, 2**18 + 1)
-# An exact sum of more reads its columns in packets, though that takes a second launch.
+# An exact sum of more reads its columns in vectors, though that takes a second launch.
 MOST_SCALAR_COLUMN_TERMS: Final = 2**23
 
 
@@ -123,7 +123,7 @@ def resident_blocks(spec: KernelSpec, card: Card) -> int:
 def fixed_point_loads(spec: KernelSpec) -> int:
     """Fewer threads need more loads in flight each."""
     loads = 2 if fixed_point_threads(spec) == 256 else 8
-    while spec._replace(loads=loads).most_packets == 0:
+    while spec._replace(loads=loads).most_vectors == 0:
         loads //= 2
     return loads
 

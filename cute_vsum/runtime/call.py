@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from cute_vsum.plan import layout
-from cute_vsum.plan.spec import PACKET_BYTES
+from cute_vsum.plan.spec import VECTOR_BYTES
 from cute_vsum.runtime import checks, memory
 from cute_vsum.runtime.memo import Memo
 from cute_vsum.runtime.memory import holds
@@ -58,12 +58,12 @@ class Call:
         address = tensor.data_ptr()
         is_readable = holds(tensor, address, recipe.size, reaches[0])
         addresses: tuple[int, ...] = (address,)
-        phases = address % PACKET_BYTES  # a plan depends on where in a packet each operand starts
+        phases = address % VECTOR_BYTES  # a plan depends on where in a vector each operand starts
         for index in recipe.later_operands:
             address = operands[index].data_ptr()
             is_readable &= holds(operands[index], address, recipe.sizes[index], reaches[index])
             addresses += (address,)
-            phases = phases * PACKET_BYTES + address % PACKET_BYTES
+            phases = phases * VECTOR_BYTES + address % VECTOR_BYTES
         if not is_readable:
             return run(recipe.options, list(map(memory.readable, operands, recipe.names)), out, keep_divisors)
         if not recipe.is_repeatable:

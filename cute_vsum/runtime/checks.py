@@ -7,8 +7,8 @@ from typing import Final
 import torch
 from torch import Tensor
 
-from cute_vsum.plan import dtypes
-from cute_vsum.plan.terms import Term
+from cute_vsum.ir import dtypes
+from cute_vsum.ir.terms import Term
 from cute_vsum.runtime.options import LIST_FORMS, Grouping, Options
 from cute_vsum.support.torch_private import may_be_dual, may_hold, must_hold
 

@@ -9,7 +9,8 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
-from cute_vsum.plan import dtypes, layout
+from cute_vsum.ir import dtypes
+from cute_vsum.plan import layout
 from cute_vsum.runtime import call, checks, memory, states
 from cute_vsum.runtime.call import Results
 from cute_vsum.runtime.checks import DTYPES

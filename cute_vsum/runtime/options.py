@@ -8,11 +8,11 @@ from typing import Any, Final, Literal, NamedTuple, get_args
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from cute_vsum.plan.terms import NORMS, TRANSFORMS
+from cute_vsum.ir.terms import NORMS, TRANSFORMS
 
 Precision = Literal["high", "fast", "exact"]
 Strategy = Literal["auto", "single_pass", "two_pass", "atomic"]
-Transform = Literal["abs", "square"]  # the keys of `plan.terms.TRANSFORMS`, for type checkers
+Transform = Literal["abs", "square"]  # the keys of `ir.terms.TRANSFORMS`, for type checkers
 PRECISIONS: Final = get_args(Precision)
 STRATEGIES: Final = get_args(Strategy)
 LIST_FORMS: Final = ("all", "each")
@@ -56,7 +56,7 @@ class Options(NamedTuple):
     ignore_nan: bool = False
     weighted: bool = False
     masked: bool = False
-    sink: str = "total"  # as in `plan.problem.Problem`
+    sink: str = "total"  # as in `ir.problem.Problem`
     empty: float | None = None  # the mean of nothing; None stands for NaN, which equals no key
     default_float: torch.dtype | None = None  # stands in for an integer result, in a mean or a norm
     form: str = "one"  # one input; its "groups"; "all" of a list to one result; or a result for "each"

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_vsum.cpu import HostGroupsLauncher, HostLauncher, Summation
+from cute_vsum.cpu import CpuGroupsLauncher, CpuLauncher, Summation
+from cute_vsum.ir import dtypes
+from cute_vsum.ir.problem import FIXED_POINT, Problem, choose_accumulator, most_int64_terms
+from cute_vsum.ir.terms import TRANSFORMS, Term
 from cute_vsum.launcher import GroupsLauncher, Launcher, allocator_for
-from cute_vsum.plan import dtypes
-from cute_vsum.plan.fixed_point import LOG_MAX_TERMS
-from cute_vsum.plan.problem import FIXED_POINT, Problem, choose_accumulator, most_int64_terms
-from cute_vsum.plan.terms import TRANSFORMS, Term
+from cute_vsum.plan.superaccumulator import LOG_MAX_TERMS
 from cute_vsum.runtime import checks
 from cute_vsum.runtime.checks import COMPLEX, DTYPES, NAMES
 from cute_vsum.runtime.memo import picker
@@ -74,7 +74,7 @@ class Recipe:
         is_grouped = options.form == "groups"
         launcher: object
         if self._index is None:
-            launcher = (HostGroupsLauncher if is_grouped else HostLauncher)(
+            launcher = (CpuGroupsLauncher if is_grouped else CpuLauncher)(
                 Summation(problem, accumulator, empty)
             )
         elif is_grouped:

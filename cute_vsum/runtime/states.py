@@ -7,8 +7,8 @@ from functools import partial
 import torch
 
 from cute_vsum import cpu, launcher
-from cute_vsum.plan import dtypes
-from cute_vsum.plan.fixed_point import LIMB_BITS, LIMBS, OVERFLOW, STATE_WORDS, carry
+from cute_vsum.ir import dtypes
+from cute_vsum.plan.superaccumulator import LIMB_BITS, LIMBS, OVERFLOW, STATE_WORDS, carry
 from cute_vsum.runtime import memory
 from cute_vsum.runtime.checks import NAMES
 from cute_vsum.support import torch_private

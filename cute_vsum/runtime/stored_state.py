@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from cute_vsum.plan.fixed_point import LIMB_BITS, LIMBS, STATE_WORDS
+from cute_vsum.plan.superaccumulator import LIMB_BITS, LIMBS, STATE_WORDS
 
 VERSION = 1
 KEYS = ("version", "words", "checksum")

@@ -3,10 +3,10 @@
 import cutlass
 from cutlass import Boolean, Constexpr, Float64, Int64, Uint32, cute
 
-from cute_vsum.kernels.accumulate import fixed_point
-from cute_vsum.kernels.finish import sink
-from cute_vsum.kernels.finish.fixed_point import read_totals
-from cute_vsum.kernels.load.packets import Packet
+from cute_vsum.kernels.accumulate import superaccumulator
+from cute_vsum.kernels.finish import epilogue
+from cute_vsum.kernels.finish.superaccumulator import read_totals
+from cute_vsum.kernels.load.vectors import Vector
 
 
 def host_pointer(dtype, address):
@@ -14,15 +14,15 @@ def host_pointer(dtype, address):
 
 
 @cute.jit
-def thread(spec: Constexpr, address: Int64, packets: Int64, count: Int64, cells: Int64, out: Int64):
-    column = fixed_point.start_at(spec, host_pointer(Int64, cells))
-    for packet in range(packets):
-        words = host_pointer(Uint32, address + 16 * packet)
+def thread(spec: Constexpr, address: Int64, vectors: Int64, count: Int64, cells: Int64, out: Int64):
+    column = superaccumulator.start_at(spec, host_pointer(Int64, cells))
+    for vector in range(vectors):
+        words = host_pointer(Uint32, address + 16 * vector)
         loads = ([(words[0], words[1], words[2], words[3])],)
-        column = fixed_point.add(spec, column, Packet(Boolean(True), loads))
-    fixed_point.settle(spec, column)
-    target = sink.Target(out, Int64(0), Int64(0), Float64(count), Float64(0))
-    (bits,) = sink.result_of_limbs(spec, read_totals(spec, column.cells), target).bits
+        column = superaccumulator.add(spec, column, Vector(Boolean(True), loads))
+    superaccumulator.settle(spec, column)
+    target = epilogue.Target(out, Int64(0), Int64(0), Float64(count), Float64(0))
+    (bits,) = epilogue.result_of_limbs(spec, read_totals(spec, column.cells), target).bits
     host_pointer(bits.dtype, out)[0] = bits
 
 

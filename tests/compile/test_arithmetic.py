@@ -7,10 +7,10 @@ from functools import cache
 import pytest
 import torch
 
-from cute_vsum.plan import fixed_point, grids
-from cute_vsum.plan.problem import Problem, choose_accumulator
+from cute_vsum.ir.problem import Problem, choose_accumulator
+from cute_vsum.ir.terms import Term
+from cute_vsum.plan import grids, superaccumulator
 from cute_vsum.plan.spec import KernelSpec
-from cute_vsum.plan.terms import Term
 from cute_vsum.runtime.checks import NAMES
 from tests import hostile
 from tests.oracle import FLOAT8S, FLOATS, assert_is, assert_sum, numbers, random_bits, true_sum, ulp
@@ -27,11 +27,11 @@ def one_thread(values, result, transform=None, sink="total"):
     problem = Problem(Term(NAMES[values.dtype], transform), sink, NAMES[result])
     accumulator, items = choose_accumulator(problem, "exact", 2**62), 16 // values.itemsize
     spec = KernelSpec("sum", 80, problem, accumulator, items=items, max_threads=1)
-    packets = grids.ceil_div(len(values), items)
-    padded = torch.zeros(packets * items, dtype=values.dtype)
+    vectors = grids.ceil_div(len(values), items)
+    padded = torch.zeros(vectors * items, dtype=values.dtype)
     padded[: len(values)] = values
     cells, out = torch.empty(spec.cell_rows, dtype=torch.int64), torch.empty((), dtype=result)
-    compiled(spec)(padded.data_ptr(), packets, len(values), cells.data_ptr(), out.data_ptr())
+    compiled(spec)(padded.data_ptr(), vectors, len(values), cells.data_ptr(), out.data_ptr())
     return out
 
 
@@ -70,7 +70,7 @@ def test_transforms(dtype, transform):
 )
 def test_the_longest_run_of_the_largest_mantissa(dtype, accumulator):
     """At every exponent near one and at the ends of the range, closed by a value that shows any lost bit."""
-    info, count = torch.finfo(dtype), fixed_point.ADDITIONS_PER_THREAD[accumulator]
+    info, count = torch.finfo(dtype), superaccumulator.ADDITIONS_PER_THREAD[accumulator]
     largest = [math.ldexp(2 - info.eps, exponent) for exponent in range(-32, 33)]
     for value in (*largest, info.max / count, info.max, info.smallest_normal * (1 - info.eps)):
         for sign in (1, -1):

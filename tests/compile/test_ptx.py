@@ -46,7 +46,7 @@ def test_families(ptx_of, name, arch):
         ptx = ptx_of(spec)
         assert has_wide_loads(ptx) == (spec.readers[0] == "vector" and spec.items > 1)
         assert ptx.count(".entry") == (2 if spec.finish == "two_pass" else 1)
-        assert ("griddepcontrol" in ptx) == ((spec.has_sequel or spec.program == "repair") and arch >= 90)
+        assert ("griddepcontrol" in ptx) == ((spec.has_dependent or spec.program == "repair") and arch >= 90)
 
 
 @pytest.mark.parametrize("arch", [80, 90, 120])

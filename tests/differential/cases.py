@@ -238,7 +238,7 @@ def _results(kind):
 
 
 def _draw_shape(rng, most_elements):
-    """Return extents around the sizes of packets, warps, batches and blocks."""
+    """Return extents around the sizes of vectors, warps, batches and blocks."""
     shape, room = [], rng.choice([most_elements, most_elements, 4096])
     for _ in range(rng.choices(range(5), [1, 20, 35, 30, 14])[0]):
         near = rng.choice([length for length in TILE_LENGTHS if length <= room] or [1])
@@ -257,7 +257,7 @@ def _draw_long_vector(rng, most_elements):
 
 
 def _draw_rows(rng, most_elements):
-    """Return a shape that often has many rows, of a width that packets divide."""
+    """Return a shape that often has many rows, of a width that vectors divide."""
     if rng.random() < 0.4:
         return _draw_shape(rng, most_elements) or (1,)
     columns = rng.choice([(), (), (1,), (2,), (3,), (4,), (8,), (9,), (16,), (24,), (2, 8), (64,), (136,)])

@@ -9,8 +9,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import cute_vsum
-from cute_vsum.device import scratch
-from cute_vsum.interop import slabs
+from cute_vsum.device import workspace
+from cute_vsum.ops import slabs
 from tests import caches, oracle
 from tests.differential import reference
 from tests.differential.cases import draw_case, draw_kind
@@ -54,7 +54,7 @@ def run_case(case, device):
         assert _bits(cold) == _bits(_checked_call(eager, _operands(case, "cpu"), "cpu"))
     if case.mode == "gradient" and case.data in ("integers", "ordinary") and case.kind.function != "ExactSum":
         _check_gradients(case, operands)
-    assert not any(buffer.any() for buffer in scratch.buffers()), "the scratch was not left zero"
+    assert not any(buffer.any() for buffer in workspace.buffers()), "the workspace was not left zero"
 
 
 def _bits(result):

@@ -41,7 +41,7 @@ def test_family(name, launched):
     if sink == "root":
         expected = values.double().square().sum(dim).sqrt()
         del options["transform"]
-    for _ in range(2):  # the second call needs the scratch that the first left
+    for _ in range(2):  # the second call needs the workspace that the first left
         result = {"total": reduce, "mean": mean, "root": norm}[sink](x, **options).cpu()
         assert torch.equal(result, expected.to(result.dtype))
     assert launched == [family.plan(card_of(0)).steps] * 2

@@ -146,7 +146,7 @@ def test_temporary_memory(rows, width, size, dtype):
         peak_bytes(lambda: mean(x.detach(), out, by=Groups.from_index(index, size), precision="exact"))
         < limit
     )
-    assert torch.cuda.memory_allocated() - before < 2**21  # the stream's scratch, if it is new
+    assert torch.cuda.memory_allocated() - before < 2**21  # the stream's workspace, if it is new
     assert (out == 1).all()
     result = mean(x, by=Groups.from_index(index, size))
     assert peak_bytes(lambda: torch.autograd.grad(result, x, out)) < x.nbytes + limit

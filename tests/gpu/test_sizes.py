@@ -74,7 +74,7 @@ def test_past_32_bits():
     torch.cuda.empty_cache()
 
 
-def test_more_partials_than_the_scratch_holds():
+def test_more_partials_than_the_workspace_holds():
     row = torch.arange(40_000, device="cuda").float() % 7
     for precision in ("high", "exact"):
         totals = reduce(row.expand(50_000, -1), dim=1, precision=precision)

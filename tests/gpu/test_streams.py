@@ -7,7 +7,7 @@ import torch
 from cuda.bindings import driver
 
 from cute_vsum import ExactSum, jit, mean, norm, reduce, reduce_all
-from cute_vsum.device import scratch
+from cute_vsum.device import workspace
 from cute_vsum.device.card import card_of
 from tests.caches import CALLS_TO_WARM, forget
 from tests.oracle import PRECISIONS, STRATEGIES
@@ -102,14 +102,14 @@ def test_one_bit_pattern_beside_other_work(strategy, precision):
     assert len(totals.unique()) == 1
 
 
-def test_scratch_is_bounded_however_many_streams_come():
+def test_workspace_is_bounded_however_many_streams_come():
     script = """
 import torch
 from cuda.bindings import driver
 from cute_vsum import reduce
-from cute_vsum.device import scratch
+from cute_vsum.device import workspace
 x = torch.ones(2**20, device="cuda")
-handles = [driver.cuStreamCreate(1)[1] for _ in range(scratch.MAX_OWNERS + 40)]
+handles = [driver.cuStreamCreate(1)[1] for _ in range(workspace.MAX_OWNERS + 40)]
 totals, sizes = torch.empty(5, len(handles), device="cuda"), []
 torch.cuda.synchronize()
 for row in totals:
@@ -117,14 +117,14 @@ for row in totals:
         with torch.cuda.stream(torch.cuda.ExternalStream(int(handle))):
             reduce(x, total)
     torch.cuda.synchronize()
-    sizes.append(sum(buffer.nbytes for buffer in scratch.buffers()))
-assert totals.unique().tolist() == [2**20] and not any(buffer.any() for buffer in scratch.buffers())
-assert max(sizes) < scratch.MAX_OWNERS * 2**20, sizes
+    sizes.append(sum(buffer.nbytes for buffer in workspace.buffers()))
+assert totals.unique().tolist() == [2**20] and not any(buffer.any() for buffer in workspace.buffers())
+assert max(sizes) < workspace.MAX_OWNERS * 2**20, sizes
 """
     run_python("-c", script)
 
 
-def test_a_new_stream_does_not_get_the_scratch_of_a_destroyed_one():
+def test_a_new_stream_does_not_get_the_workspace_of_a_destroyed_one():
     x, totals = torch.ones(COUNT, device="cuda"), torch.empty(8, device="cuda")
     reduce(x, totals[0])
     torch.cuda.synchronize()
@@ -134,7 +134,7 @@ def test_a_new_stream_does_not_get_the_scratch_of_a_destroyed_one():
         with torch.cuda.stream(torch.cuda.ExternalStream(handle)):
             torch.cuda._sleep(200_000_000)
             reduce(x, total)
-            addresses.add(scratch.scratch_for(0, handle, 1).address)
+            addresses.add(workspace.workspace_for(0, handle, 1).address)
         driver.cuStreamDestroy(handle)
     torch.cuda.synchronize()
     assert (len(addresses), totals.unique().tolist()) == (len(totals), [COUNT])
@@ -143,7 +143,7 @@ def test_a_new_stream_does_not_get_the_scratch_of_a_destroyed_one():
 def test_a_failed_launch_is_one_runtime_error_and_leaves_no_trace(monkeypatch):
     def fail(*arguments):
         function(*arguments)
-        scratch.scratch_for(0, 0, 1).buffer.fill_(1)
+        workspace.workspace_for(0, 0, 1).buffer.fill_(1)
         raise LookupError("\x1b[31mCUDA_ERROR_LAUNCH_FAILED")
 
     x, function_for = torch.ones(COUNT, device="cuda"), jit.function_for

@@ -18,7 +18,7 @@ def dense():
     from cute_vsum.kernels.load import dense
 
     def read(spec, addresses, sizes, present, streaming):
-        assert addresses[0] % (spec.items * sizes[0]) == 0, "a packet is not aligned"
+        assert addresses[0] % (spec.items * sizes[0]) == 0, "a vector is not aligned"
         return [addresses[0] + item * sizes[0] for item in range(spec.items) if present]
 
     plain = dict.fromkeys(["Int32", "Int64", "Uint32"], int) | {"min": min, "max": max, "Constexpr": list}
@@ -26,7 +26,7 @@ def dense():
     cutlass = SimpleNamespace(**plain, cute=SimpleNamespace(jit=lambda function: function, Pointer=None))
     with mock.patch.dict(sys.modules, cutlass=cutlass):
         names = runpy.run_path(dense.__file__)["peel"].__globals__
-    names["packets"] = SimpleNamespace(read=read, add_batch=lambda _, add, state, batch: sum(batch, state))
+    names["vectors"] = SimpleNamespace(read=read, add_batch=lambda _, add, state, batch: sum(batch, state))
     return SimpleNamespace(**names)
 
 
@@ -44,5 +44,5 @@ def test_every_element_is_read_once(dense, dtype, workers, offset, length):
             place, share = dense.locate_in_span(spec, span, block)
         for thread in range(grid.threads):
             own = place._replace(thread=thread, member=thread)
-            seen.update(dense.add_share(spec, lambda _, state, packet: state + packet, [], share, own, 0))
+            seen.update(dense.add_share(spec, lambda _, state, vector: state + vector, [], share, own, 0))
     assert seen == Counter(range(start, start + length * dtype.itemsize, dtype.itemsize))

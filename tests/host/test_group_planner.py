@@ -37,7 +37,7 @@ def test_temporary_memory_and_grids(first):
         for spec, tile, _ in plan:
             tasks = job.groups * ceil_div(job.width // spec.items, 2**tile.log_lanes)
             assert spec.wide or max(tasks, len(x)) <= MAX_BLOCKS // 2 + 1
-            assert spec.accumulator != "bins" or 2 << tile.log_leaf + tile.log_lanes - 5 <= spec.most_packets
+            assert spec.accumulator != "bins" or 2 << tile.log_leaf + tile.log_lanes - 5 <= spec.most_vectors
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,8 @@ from cute_vsum.support import torch_private
 from tests.processes import ROOT, run_python
 
 LAYERS = [
-    "__main__", "bench", "leaderboard", "overriding", "api", "exact_sum", "interop", "runtime", "cpu",
-    "launcher", "device", "jit", "kernels", "plan", "support",
+    "__main__", "bench", "leaderboard", "overriding", "api", "exact_sum", "distributed", "ops", "runtime",
+    "cpu", "launcher", "device", "jit", "kernels", "plan", "ir", "support",
 ]  # fmt: skip
 
 
@@ -44,10 +44,12 @@ def test_layers():
     for module, names in imports().items():
         foreign = {name.split(".")[0] for name in names} - {"cute_vsum", *sys.stdlib_module_names}
         layers = {name.split(".")[1] for name in names if name.startswith("cute_vsum.")}
-        if module.startswith("cute_vsum.plan"):
-            assert (foreign, layers - {"plan"}) == (set(), set()), module
+        if module.startswith(("cute_vsum.plan", "cute_vsum.ir")):
+            assert (foreign, layers - {"plan", "ir"}) == (set(), set()), module
         elif module.startswith("cute_vsum.kernels"):
-            assert (foreign - {"cuda", "cutlass"}, layers - {"kernels", "plan"}) == (set(), set()), module
+            assert (foreign - {"cuda", "cutlass"}, layers - {"kernels", "plan", "ir"}) == (set(), set()), (
+                module
+            )
         elif module != "cute_vsum.jit.build":
             assert "cutlass" not in foreign, module
             assert "kernels" not in layers, module

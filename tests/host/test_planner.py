@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cute_vsum.bench.shapes import MODELS, random_shapes
-from cute_vsum.plan import dense, fixed_point, grids, layout
+from cute_vsum.plan import dense, grids, layout, superaccumulator
 from cute_vsum.plan.grids import ceil_div
-from cute_vsum.plan.spec import COUNTED_SPLITS, FIRST_PARTIAL_WORD, RELAY_SPLITS, SCRATCH_WORDS
+from cute_vsum.plan.spec import COUNTED_SPLITS, FIRST_PARTIAL_WORD, RELAY_SPLITS, WORKSPACE_WORDS
 from tests.cards import CARDS
 from tests.oracle import DTYPES, PRECISIONS, STRATEGIES
 from tests.plans import meta, plan_of, planner_for
@@ -78,24 +78,24 @@ def test_the_axes_lead_every_element_to_its_output_once(x, precision, data):
             assert not any(step % spec.items for step in (x.storage_offset(), *(a[1] for a in others)))
 
 
-def assert_within_limits(step, grid, packets_per_thread, tiles=1):
+def assert_within_limits(step, grid, vectors_per_thread, tiles=1):
     spec = step.spec
-    assert step.scratch_words <= SCRATCH_WORDS < 2**20 // 8
+    assert step.workspace_words <= WORKSPACE_WORDS < 2**20 // 8
     assert 0 < grid.splits < 2**31
     assert grid.threads % 32 == 0
     assert grid.threads <= spec.max_threads
     if grid.splits > 1 or spec.finish == "two_pass":
         assert spec.finish != "alone"
         words = grids.tile_words(spec, grid.teams, grid.splits)
-        assert FIRST_PARTIAL_WORD + tiles * words <= step.scratch_words
+        assert FIRST_PARTIAL_WORD + tiles * words <= step.workspace_words
     if spec.fallback:
         assert grid.splits <= (RELAY_SPLITS if spec.fallback == "bins" else 1)
     if spec.is_fixed_point and spec.finish == "single_pass":
         assert grid.splits <= COUNTED_SPLITS
     if spec.is_fixed_point or spec.fallback:
-        capacity = fixed_point.terms_per_thread(spec.fallback or spec.accumulator, spec.problem.term)
+        capacity = superaccumulator.terms_per_thread(spec.fallback or spec.accumulator, spec.problem.term)
         ends = ceil_div(2 * 128, grid.threads)
-        assert packets_per_thread * spec.items // spec.width + ends <= capacity
+        assert vectors_per_thread * spec.items // spec.width + ends <= capacity
 
 
 def assert_covers(planned):
@@ -106,9 +106,9 @@ def assert_covers(planned):
             chunks = ceil_div(*planned.sizes, grid.threads * spec.loads * spec.items)
             assert_within_limits(step, grid, spec.loads * ceil_div(chunks, grid.share))
             continue
-        (kept, _), (outputs, packets) = planned.axes(), map(prod, planned.extents(step))
+        (kept, _), (outputs, vectors) = planned.axes(), map(prod, planned.extents(step))
         assert grid.tiles * grid.teams >= outputs
-        assert (grid.splits - 1) * grid.share < max(packets, 1) <= grid.splits * grid.share
+        assert (grid.splits - 1) * grid.share < max(vectors, 1) <= grid.splits * grid.share
         assert grid.teams * step.tile.members <= grid.threads
         assert not spec.has_overlaps or kept[0][0] >= spec.items
         assert spec.wide or max(grid.tiles * grid.teams + grid.threads, grid.splits * grid.share) < 2**31
@@ -140,23 +140,23 @@ def test_lists_fit_their_limits(entries, count, dtype, precision, each, card):
     kind, sizes = planner.classify_list(each, entries, count)
     (step,) = planner.plan(kind)
     grid = grids.list_grid(step.spec, step.tile, *sizes)
-    packets = (1 << step.tile.log_block_items) // (grid.threads * step.spec.items)
-    assert_within_limits(step, grid, packets, entries if each and step.spec.is_fixed_point else 1)
+    vectors = (1 << step.tile.log_block_items) // (grid.threads * step.spec.items)
+    assert_within_limits(step, grid, vectors, entries if each and step.spec.is_fixed_point else 1)
 
 
 @quick
 @given(magnitudes(37), dtypes, st.sampled_from(STRATEGIES[:3]), cards)
 def test_the_longest_chain_of_roundings_in_a_total(length, dtype, strategy, card):
-    """docs/guarantees.md bounds it: a packet, a thread, the ragged ends, then each collector and block."""
+    """docs/guarantees.md bounds it: a vector, a thread, the ragged ends, then each collector and block."""
     planned = plan_of(meta(length, dtype), card, strategy=strategy)
     (step,) = planned.steps
     grid = planned.grid(step)
-    packets = step.spec.loads * ceil_div(
+    vectors = step.spec.loads * ceil_div(
         length, grid.share * grid.threads * step.spec.loads * step.spec.items
     )
     collected = grid.splits if strategy == "two_pass" else min(grid.splits, RELAY_SPLITS)
     relays = ceil_div(grid.splits, collected)
-    depth = 16 + packets + 2 + 16 + relays * (ceil_div(collected, grid.threads) + 16)
+    depth = 16 + vectors + 2 + 16 + relays * (ceil_div(collected, grid.threads) + 16)
     assert depth <= 128 + length / 2**14
 
 

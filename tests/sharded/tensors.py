@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from cute_vsum import Groups, mean, norm, reduce
-from cute_vsum.interop.sharded import ranks
+from cute_vsum.distributed import ranks
 from tests.oracle import random_bits
 from tests.sharded.world import assert_refused, fractions, nearest, roots, true_norm
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from cute_vsum import mean, reduce
-from cute_vsum.device import scratch
+from cute_vsum.device import workspace
 from tests.oracle import assert_is, small_integers
 
 # Outputs and their lengths. Between them they take one launch and two, in threads, blocks and splits.
@@ -45,7 +45,7 @@ def test_one_hard_output_among_easy_ones(device, dtype, dim, outputs, length):
         result = reduce(x if dim == 1 else x.t(), dim=dim, precision="exact")
         torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
         x[row, places] = before
-    assert not any(buffer.any() for buffer in scratch.buffers())
+    assert not any(buffer.any() for buffer in workspace.buffers())
 
 
 @pytest.mark.parametrize("dim", [0, 1])

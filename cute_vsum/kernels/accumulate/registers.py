@@ -11,11 +11,11 @@ from cutlass import Float32, Float64, Int32, Int64, cute
 
 from cute_vsum.kernels.accumulate import terms
 from cute_vsum.kernels.accumulate.terms import Product
-from cute_vsum.kernels.load.packets import Packet
+from cute_vsum.kernels.load.vectors import Vector
 from cute_vsum.kernels.primitives import elements
 from cute_vsum.kernels.primitives.arithmetic import add_upward, subtract_upward
-from cute_vsum.plan.fixed_point import two_sum
 from cute_vsum.plan.spec import KernelSpec
+from cute_vsum.plan.superaccumulator import two_sum
 
 Sum = tuple[Any, ...]
 Sums = tuple[Any, ...]
@@ -50,7 +50,7 @@ class Plain:
                 # Fused by name: a compiler that chose where to fuse could round one row two ways.
                 total = total + scale * last if dtype is Int64 else cute.math.fma(scale, last, total)
             return (total,)
-        # A packet of narrow integers cannot overflow 32 bits.
+        # A vector of narrow integers cannot overflow 32 bits.
         narrow = dtype is Int64 and products[0][0].type.size <= 2
         values = [factor.widened(Int32 if narrow else dtype) for (factor,) in products]
         while len(values) > 1:
@@ -129,13 +129,13 @@ def start(spec: KernelSpec) -> State:
     return tuple(zero(spec) for _ in range(spec.width))
 
 
-def add(spec: KernelSpec, state: State, packet: Packet) -> State:
+def add(spec: KernelSpec, state: State, vector: Vector) -> State:
     if _adds_bytes(spec):
-        return ((state[0][0] + Int64(elements.sum_bytes(spec.problem.term.element, packet.loads[0][0])),),)
+        return ((state[0][0] + Int64(elements.sum_bytes(spec.problem.term.element, vector.loads[0][0])),),)
     accumulator = ACCUMULATORS[spec.accumulator]
     return tuple(
         sum(map(accumulator.add, _channels(spec, sums), channels), ())
-        for sums, channels in zip(state, terms.products(spec, packet), strict=True)
+        for sums, channels in zip(state, terms.products(spec, vector), strict=True)
     )
 
 

@@ -1,4 +1,4 @@
-"""Turns a packet into the products that `plan.terms.Term` stands for, not yet widened or multiplied."""
+"""Turns a vector into the products that `ir.terms.Term` stands for, not yet widened or multiplied."""
 
 from collections.abc import Callable
 from functools import reduce
@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Float64, Int32, Uint32, Uint64, select_
 
-from cute_vsum.kernels.load import packets
-from cute_vsum.kernels.load.packets import Packet
+from cute_vsum.ir.dtypes import TYPES, Type
+from cute_vsum.ir.terms import TRANSFORMS
+from cute_vsum.kernels.load import vectors
+from cute_vsum.kernels.load.vectors import Vector
 from cute_vsum.kernels.primitives import arithmetic
-from cute_vsum.plan import fixed_point
-from cute_vsum.plan.dtypes import TYPES, Type
+from cute_vsum.plan import superaccumulator
 from cute_vsum.plan.spec import KernelSpec
-from cute_vsum.plan.terms import TRANSFORMS
 
 
 class Factor(NamedTuple):
@@ -27,14 +27,14 @@ class Factor(NamedTuple):
 Product = tuple[Factor, ...]
 
 
-def products(spec: KernelSpec, packet: Packet) -> list[list[list[Product]]]:
+def products(spec: KernelSpec, vector: Vector) -> list[list[list[Product]]]:
     """Return what to add to each channel of each of the thread's outputs. What does not count is zero."""
     problem, term = spec.problem, spec.problem.term
-    values = packets.items_of(spec, packet, 0)
-    weights = packets.items_of(spec, packet, 1) if term.weight else [[]] * spec.items
-    counted = [packet.present if problem.sums_divisor else Boolean(True)] * spec.items
+    values = vectors.items_of(spec, vector, 0)
+    weights = vectors.items_of(spec, vector, 1) if term.weight else [[]] * spec.items
+    counted = [vector.present if problem.sums_divisor else Boolean(True)] * spec.items
     if term.masked:
-        counted = [byte != 0 for (byte,) in packets.items_of(spec, packet, -1)]
+        counted = [byte != 0 for (byte,) in vectors.items_of(spec, vector, -1)]
     if term.ignore_nan:
         counted = list(map(_unless_nan, counted, values, weights))
     if term.masked or term.ignore_nan:
@@ -57,7 +57,7 @@ def products(spec: KernelSpec, packet: Packet) -> list[list[list[Product]]]:
 def exact_pieces(product: Product) -> list[Float64]:
     """Return float64 values that add up to a finite product."""
     factors = [(factor.type, [factor.base(half) for half in _halves(factor)]) for factor in product]
-    return fixed_point.exact_pieces(factors, arithmetic.multiply, arithmetic.rounding_error)
+    return superaccumulator.exact_pieces(factors, arithmetic.multiply, arithmetic.rounding_error)
 
 
 def rounded(product: Product) -> Float64:
@@ -67,7 +67,7 @@ def rounded(product: Product) -> Float64:
 
 def _halves(factor: Factor) -> list[Float64]:
     """Return one float64, or for a 64-bit integer two of its own sign."""
-    if not fixed_point.is_halved(factor.type):
+    if not superaccumulator.is_halved(factor.type):
         return [Float64(factor.value)]
     if factor.type.kind == "unsigned":
         magnitude, sign = factor.value, Float64(1)
@@ -90,7 +90,7 @@ def _or_zeros(counted: Boolean, scalars: list[Any]) -> list[Any]:
 
 
 def _counts(spec: KernelSpec, counted: list[Boolean]) -> list[Product]:
-    """Count a packet's positions before widening, where they all go to one output."""
+    """Count a vector's positions before widening, where they all go to one output."""
     dtype, name = (Int32, "int32") if spec.problem.term.is_integer else (Float32, "float32")
     ones = [dtype(select_(flag, dtype(1), dtype(0))) for flag in counted]
     return [

@@ -54,4 +54,4 @@ def _add_members(spec: Constexpr[KernelSpec], cells: cute.Pointer, place: Place,
 
 
 def _pitch(spec: KernelSpec) -> int:
-    return spec.max_threads + BANK_WORDS // spec.width  # keeps one packet's outputs on different banks
+    return spec.max_threads + BANK_WORDS // spec.width  # keeps one vector's outputs on different banks

@@ -12,13 +12,13 @@ from typing import Any
 import cutlass
 from cutlass import Boolean, Constexpr, Float64, Int32, Int64, cute
 
-from cute_vsum.kernels.accumulate import fixed_point, registers
-from cute_vsum.kernels.accumulate.fixed_point import Column
+from cute_vsum.kernels.accumulate import registers, superaccumulator
 from cute_vsum.kernels.accumulate.registers import State, Sums
+from cute_vsum.kernels.accumulate.superaccumulator import Column
 from cute_vsum.kernels.finish import columns, partials, team
-from cute_vsum.kernels.finish import fixed_point as finish_fixed_point
 from cute_vsum.kernels.finish import registers as finish_registers
-from cute_vsum.kernels.finish.sink import Target
+from cute_vsum.kernels.finish import superaccumulator as finish_superaccumulator
+from cute_vsum.kernels.finish.epilogue import Target
 from cute_vsum.kernels.load.place import Place
 from cute_vsum.kernels.load.strided import Views, Walk
 from cute_vsum.kernels.primitives import control, memory
@@ -67,7 +67,7 @@ def _sum_item(
         exact = exact._replace(items=1, readers=("vector",) * len(offsets))
         walk = walk._replace(addresses=tuple(map(add, walk.addresses, offsets)))
         place = place._replace(output=place.output + output)
-    finish_fixed_point.deliver(exact, accumulate(exact, target, place, walk).cells, target, place)
+    finish_superaccumulator.deliver(exact, accumulate(exact, target, place, walk).cells, target, place)
 
 
 @cute.jit
@@ -83,7 +83,7 @@ def _sum_together(
     sums, seat = _own_sums(spec, accumulate(spec, target, place, walk), place, views)
     is_last = place.split == place.splits - 1
     if is_last:
-        sums = partials.collect(spec, sums, target.scratch, seat, Int32(0), place.split)
+        sums = partials.collect(spec, sums, target.workspace, seat, Int32(0), place.split)
     sums = team.team_sum(spec, sums, seat)
     in_doubt = Boolean(False)
     if seat.active & (seat.member == 0):
@@ -93,32 +93,32 @@ def _sum_together(
             in_doubt = cutlass.not_(_is_lossless(spec, sums))
     is_done = cutlass.not_(control.block_any(in_doubt))
     if is_done:
-        _close(spec, sums, target.scratch, seat)
+        _close(spec, sums, target.workspace, seat)
     control.exit_if(is_done)
 
     column = accumulate(exact, target, place, walk)
     # The shared totals lie behind all the partials.
-    behind = target.scratch + views.tiles.value * Int64(8 * spec.partial_words * place.splits * place.teams)
+    behind = target.workspace + views.tiles.value * Int64(8 * spec.partial_words * place.splits * place.teams)
     if is_last & (place.splits > 1):
         cute.arch.fence_acq_rel_gpu()
-        _take_partials(spec, column, target.scratch, place)
+        _take_partials(spec, column, target.workspace, place)
         _take_shared_total(exact, column, behind, place)
-    total = finish_fixed_point.team_total(exact, column, place)
+    total = finish_superaccumulator.team_total(exact, column, place)
     if is_last:
-        finish_fixed_point.deliver(exact, total, target, place)
+        finish_superaccumulator.deliver(exact, total, target, place)
     else:
-        finish_fixed_point.deposit(exact, total, behind, place)
+        finish_superaccumulator.deposit(exact, total, behind, place)
         cute.arch.sync_threads()
         cute.arch.fence_acq_rel_gpu()
-    _close(spec, tuple([Float64(float("nan")) for _ in sums]), target.scratch, seat)
+    _close(spec, tuple([Float64(float("nan")) for _ in sums]), target.workspace, seat)
 
 
 @cute.jit
-def _close(spec: Constexpr[KernelSpec], sums: Sums, scratch: Int64, seat: Place) -> None:
+def _close(spec: Constexpr[KernelSpec], sums: Sums, workspace: Int64, seat: Place) -> None:
     if seat.split == seat.splits - 1:
-        partials.clear_collected(spec, scratch, seat)
+        partials.clear_collected(spec, workspace, seat)
     elif seat.active & (seat.member == 0):
-        partials.publish(spec, sums, scratch, seat)
+        partials.publish(spec, sums, workspace, seat)
 
 
 def _own_sums(spec: KernelSpec, state: State, place: Place, views: Views) -> tuple[Sums, Place]:
@@ -135,24 +135,24 @@ def _is_lossless(spec: KernelSpec, sums: Sums) -> Boolean:
 
 
 @cute.jit
-def _take_partials(spec: Constexpr[KernelSpec], column: Column, scratch: Int64, place: Place) -> None:
+def _take_partials(spec: Constexpr[KernelSpec], column: Column, workspace: Int64, place: Place) -> None:
     if cutlass.const_expr(spec.fallback == "bins"):  # no other sum is split
         exact = spec.with_fallback()
         if place.active:
             for split in cutlass.range(place.member, place.split, place.members, unroll=1):
-                sums = partials.read(spec, scratch, place, split)
+                sums = partials.read(spec, workspace, place, split)
                 if _is_lossless(spec, sums):
                     _add_lossless(exact, column, registers.bounds(spec, sums))
 
 
 def _add_lossless(exact: KernelSpec, column: Column, bounds: list[tuple[Any, ...]]) -> None:
     for channel, (_, value) in enumerate(bounds):
-        fixed_point.add_settled(exact, column, channel, value)
+        superaccumulator.add_settled(exact, column, channel, value)
 
 
 @cute.jit
-def _take_shared_total(exact: Constexpr[KernelSpec], column: Column, scratch: Int64, place: Place) -> None:
-    words = partials.shared_total(exact, scratch, place)[1]
+def _take_shared_total(exact: Constexpr[KernelSpec], column: Column, workspace: Int64, place: Place) -> None:
+    words = partials.shared_total(exact, workspace, place)[1]
     if place.active:
         for row in cutlass.range(place.member, exact.partial_words, place.members, unroll=1):
             cell = column.cells + row * exact.max_threads

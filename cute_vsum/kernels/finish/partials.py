@@ -1,4 +1,4 @@
-"""Carries register sums from block to block. The scratch is zero before and after.
+"""Carries register sums from block to block. The workspace is zero before and after.
 
 A partial is its own ready flag: it is encoded so that none of its words is zero. That spares each
 block a fence and a ticket.
@@ -25,79 +25,79 @@ SIGN_BIT = -(2**63)
 READY_BIT = 2**32
 
 
-def publish(spec: KernelSpec, sums: Sums, scratch: Int64, place: Place) -> None:
-    slot = _slot(spec, scratch, place, place.split)
+def publish(spec: KernelSpec, sums: Sums, workspace: Int64, place: Place) -> None:
+    slot = _slot(spec, workspace, place, place.split)
     for index, word in enumerate(_encode(spec, sums)):
         memory.store_coherent(slot + index, word)
 
 
 @cute.jit
 def collect(
-    spec: Constexpr[KernelSpec], sums: Sums, scratch: Int64, place: Place, first: Int32, end: Int32
+    spec: Constexpr[KernelSpec], sums: Sums, workspace: Int64, place: Place, first: Int32, end: Int32
 ) -> Sums:
     """Add a range of splits' partials, dealt to the members. Clear them, unless a fallback may want them."""
     while first < end:
-        partials = [_poll(spec, *slot) for slot in _batch(spec, scratch, place, first, end)]
+        partials = [_poll(spec, *slot) for slot in _batch(spec, workspace, place, first, end)]
         # The whole warp goes on together: after a divergent wait, shuffles take a slow path.
         if cutlass.not_(cute.arch.vote_any_sync(_any_missing(partials))):
             for index in cutlass.range_constexpr(len(partials)):
                 sums = registers.merge(spec, sums, _decode(spec, partials[index]))
             if cutlass.const_expr(spec.fallback is None):
-                _clear_batch(spec, scratch, place, first, end)
+                _clear_batch(spec, workspace, place, first, end)
             first += len(partials) * place.members
     return sums
 
 
-def read(spec: KernelSpec, scratch: Int64, place: Place, split: Int32) -> Sums:
+def read(spec: KernelSpec, workspace: Int64, place: Place, split: Int32) -> Sums:
     """Return a partial that has been collected and not cleared."""
-    return _decode(spec, _poll(spec, _slot(spec, scratch, place, split), Boolean(True)))
+    return _decode(spec, _poll(spec, _slot(spec, workspace, place, split), Boolean(True)))
 
 
 @cute.jit
-def clear_collected(spec: Constexpr[KernelSpec], scratch: Int64, place: Place) -> None:
+def clear_collected(spec: Constexpr[KernelSpec], workspace: Int64, place: Place) -> None:
     if place.active:
         for split in cutlass.range(place.member, place.split, place.members, unroll=1):
-            _clear(spec, _slot(spec, scratch, place, split))
+            _clear(spec, _slot(spec, workspace, place, split))
 
 
-def shared_total(spec: KernelSpec, scratch: Int64, place: Place) -> tuple[cute.Pointer, cute.Pointer]:
+def shared_total(spec: KernelSpec, workspace: Int64, place: Place) -> tuple[cute.Pointer, cute.Pointer]:
     """Where all splits add into one place: return the tile's ticket and the team's words."""
-    ticket = memory.pointer(Int64, scratch) + (
+    ticket = memory.pointer(Int64, workspace) + (
         FIRST_PARTIAL_WORD + place.tile * (place.teams * spec.partial_words + 1)
     )
     return ticket, ticket + (1 + place.team * spec.partial_words)
 
 
-def add_to_shared_total(spec: KernelSpec, sums: Sums, scratch: Int64, place: Place) -> Boolean:
+def add_to_shared_total(spec: KernelSpec, sums: Sums, workspace: Int64, place: Place) -> Boolean:
     """Tell whether this was the last split. Only one output may use it."""
-    for cell, word in zip(_atomic_cells(spec, scratch, place), sums, strict=True):
+    for cell, word in zip(_atomic_cells(spec, workspace, place), sums, strict=True):
         memory.add_atomically(cell, cell.dtype(word))
-    return memory.arrive_last(shared_total(spec, scratch, place)[0], place.splits)
+    return memory.arrive_last(shared_total(spec, workspace, place)[0], place.splits)
 
 
-def take_shared_total(spec: KernelSpec, scratch: Int64, place: Place) -> Sums:
-    return tuple(map(memory.take, _atomic_cells(spec, scratch, place)))
+def take_shared_total(spec: KernelSpec, workspace: Int64, place: Place) -> Sums:
+    return tuple(map(memory.take, _atomic_cells(spec, workspace, place)))
 
 
-def _atomic_cells(spec: KernelSpec, scratch: Int64, place: Place) -> list[cute.Pointer]:
+def _atomic_cells(spec: KernelSpec, workspace: Int64, place: Place) -> list[cute.Pointer]:
     """Floats meet in float64, because float32 atomics flush subnormals."""
     dtype: Any = Int64 if spec.accumulator == "int64" else Float64
-    words = memory.pointer(dtype, shared_total(spec, scratch, place)[1].toint())
+    words = memory.pointer(dtype, shared_total(spec, workspace, place)[1].toint())
     return [words + channel for channel in range(spec.problem.channels)]
 
 
-def _slot(spec: KernelSpec, scratch: Int64, place: Place, split: Int32) -> cute.Pointer:
+def _slot(spec: KernelSpec, workspace: Int64, place: Place, split: Int32) -> cute.Pointer:
     """A team's partials lie side by side, as do the members that collect them."""
     index = place.earlier_splits * place.teams + place.team * place.splits + split
-    return memory.pointer(Int64, scratch) + (FIRST_PARTIAL_WORD + index * spec.partial_words)
+    return memory.pointer(Int64, workspace) + (FIRST_PARTIAL_WORD + index * spec.partial_words)
 
 
 def _batch(
-    spec: KernelSpec, scratch: Int64, place: Place, first: Int32, end: Int32
+    spec: KernelSpec, workspace: Int64, place: Place, first: Int32, end: Int32
 ) -> list[tuple[cute.Pointer, Boolean]]:
     """Return the slots that a member polls at once, and whether each exists."""
     left = Int32(cutlass.select_(place.active, end - first - place.member, Int32(0)))
-    slot, slots = _slot(spec, scratch, place, first + place.member), []
+    slot, slots = _slot(spec, workspace, place, first + place.member), []
     for _ in range(max(POLLED_WORDS[spec.mapping] // spec.partial_words, 1)):
         slots.append((slot, left > 0))
         slot, left = slot + place.members * spec.partial_words, left - place.members
@@ -105,8 +105,10 @@ def _batch(
 
 
 @cute.jit
-def _clear_batch(spec: Constexpr[KernelSpec], scratch: Int64, place: Place, first: Int32, end: Int32) -> None:
-    slots = _batch(spec, scratch, place, control.opaque(first), end)  # kept from the poll, they would spill
+def _clear_batch(
+    spec: Constexpr[KernelSpec], workspace: Int64, place: Place, first: Int32, end: Int32
+) -> None:
+    slots = _batch(spec, workspace, place, control.opaque(first), end)  # kept from the poll, they would spill
     for index in cutlass.range_constexpr(len(slots)):
         slot, present = slots[index]
         if present:

@@ -11,8 +11,8 @@ from cutlass import Boolean, Constexpr, Int32, cute
 
 from cute_vsum.kernels.accumulate import registers
 from cute_vsum.kernels.accumulate.registers import State, Sums
-from cute_vsum.kernels.finish import columns, partials, sink, team
-from cute_vsum.kernels.finish.sink import Target
+from cute_vsum.kernels.finish import columns, epilogue, partials, team
+from cute_vsum.kernels.finish.epilogue import Target
 from cute_vsum.kernels.load.place import Place
 from cute_vsum.kernels.load.strided import Views
 from cute_vsum.plan.spec import RELAY_SPLITS, KernelSpec
@@ -30,7 +30,7 @@ def finish_tile(spec: KernelSpec, state: State, target: Target, place: Place, ge
 @cute.jit
 def finish_partials(spec: Constexpr[KernelSpec], target: Target, place: Place) -> None:
     """The second of two passes."""
-    sums = partials.collect(spec, registers.zero(spec), target.scratch, place, Int32(0), place.splits)
+    sums = partials.collect(spec, registers.zero(spec), target.workspace, place, Int32(0), place.splits)
     sums = team.team_sum(spec, sums, place)
     if place.active & (place.member == 0):
         deliver(spec, sums, target, place)
@@ -38,8 +38,8 @@ def finish_partials(spec: Constexpr[KernelSpec], target: Target, place: Place) -
 
 def deliver(spec: KernelSpec, sums: Sums, target: Target, place: Place) -> Boolean:
     """Store one output's result, and tell whether bounds left it undecided."""
-    return sink.store(
-        spec, sink.results_of_bounds(spec, [registers.bounds(spec, sums)], target), target, place.output
+    return epilogue.store(
+        spec, epilogue.results_of_bounds(spec, [registers.bounds(spec, sums)], target), target, place.output
     )
 
 
@@ -50,8 +50,8 @@ def finish_alone(
     """Store a thread's own results, and tell whether bounds left any undecided."""
     undecided = Boolean(False)
     if place.active:
-        results = sink.results_of_bounds(spec, [registers.bounds(spec, sums) for sums in state], target)
-        undecided = sink.store(spec, results, target, place.output, views.item_strides[-1])
+        results = epilogue.results_of_bounds(spec, [registers.bounds(spec, sums) for sums in state], target)
+        undecided = epilogue.store(spec, results, target, place.output, views.item_strides[-1])
     return undecided
 
 
@@ -73,15 +73,15 @@ def _finish_output(spec: Constexpr[KernelSpec], sums: Sums, target: Target, plac
     single_pass = Boolean(spec.finish == "single_pass")
     if single_pass & ((later_splits & (RELAY_SPLITS - 1)) == 0):
         first = cutlass.max(place.split - RELAY_SPLITS, 0)
-        sums = partials.collect(spec, sums, target.scratch, place, first, place.split)
+        sums = partials.collect(spec, sums, target.workspace, place, first, place.split)
     sums = team.team_sum(spec, sums, place)
     if place.active & (place.member == 0):
         if cutlass.const_expr(spec.finish == "atomic"):
             if place.splits == 1:
                 deliver(spec, sums, target, place)
-            elif partials.add_to_shared_total(spec, sums, target.scratch, place):
-                deliver(spec, partials.take_shared_total(spec, target.scratch, place), target, place)
+            elif partials.add_to_shared_total(spec, sums, target.workspace, place):
+                deliver(spec, partials.take_shared_total(spec, target.workspace, place), target, place)
         elif single_pass & (later_splits == 0):
             deliver(spec, sums, target, place)
         else:
-            partials.publish(spec, sums, target.scratch, place)
+            partials.publish(spec, sums, target.workspace, place)

@@ -7,21 +7,23 @@ from cute_vsum.plan.spec import REPAIR_TICKET_WORD, UNDECIDED_WORD
 
 
 @cute.jit
-def ask(scratch: Int64, undecided: Boolean) -> None:
+def ask(workspace: Int64, undecided: Boolean) -> None:
     if undecided:
-        flag = memory.pointer(Int64, scratch) + UNDECIDED_WORD
+        flag = memory.pointer(Int64, workspace) + UNDECIDED_WORD
         if flag[0] == 0:  # a cached look spares the word a store from every output
             memory.store_coherent(flag, Int64(1))
 
 
-def is_asked(scratch: Int64) -> Boolean:
-    return memory.load_coherent(memory.pointer(Int64, scratch) + UNDECIDED_WORD, Boolean(True), Int64(0)) != 0
+def is_asked(workspace: Int64) -> Boolean:
+    return (
+        memory.load_coherent(memory.pointer(Int64, workspace) + UNDECIDED_WORD, Boolean(True), Int64(0)) != 0
+    )
 
 
 @cute.jit
-def close(scratch: Int64, is_last_launch: Boolean) -> None:
+def close(workspace: Int64, is_last_launch: Boolean) -> None:
     """Every thread of the grid must call this. The last block lowers the flag."""
-    header = memory.pointer(Int64, scratch)
+    header = memory.pointer(Int64, workspace)
     cute.arch.sync_threads()  # every warp must have seen the flag before it is lowered
     if (cute.arch.thread_idx()[0] == 0) & is_last_launch:
         if memory.arrive_last(header + REPAIR_TICKET_WORD, cute.arch.grid_dim()[0]):

@@ -4,8 +4,8 @@ import cutlass
 from cutlass import Constexpr, Int32, Int64, cute, select_
 
 from cute_vsum.kernels.primitives import limbs
-from cute_vsum.plan.fixed_point import LIMBS, NEGATIVE_INFINITY, POSITIVE_INFINITY
 from cute_vsum.plan.spec import WARP_THREADS, KernelSpec
+from cute_vsum.plan.superaccumulator import LIMBS, NEGATIVE_INFINITY, POSITIVE_INFINITY
 
 
 @cute.jit

@@ -6,8 +6,8 @@ import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32, cute
 
 from cute_vsum.kernels.accumulate import registers
-from cute_vsum.kernels.accumulate.fixed_point import Column
 from cute_vsum.kernels.accumulate.registers import State
+from cute_vsum.kernels.accumulate.superaccumulator import Column
 from cute_vsum.kernels.primitives import memory
 from cute_vsum.plan.spec import KernelSpec
 

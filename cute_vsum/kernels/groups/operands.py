@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 from cutlass import Boolean, Int32, Int64, select_
 
-from cute_vsum.kernels.load import axes, packets
+from cute_vsum.ir.dtypes import TYPES
+from cute_vsum.kernels.load import axes, vectors
 from cute_vsum.kernels.load.axes import Axes
-from cute_vsum.kernels.load.packets import Addresses, Packet, Sizes
+from cute_vsum.kernels.load.vectors import Addresses, Sizes, Vector
 from cute_vsum.kernels.primitives import elements, memory
-from cute_vsum.plan.dtypes import TYPES
 from cute_vsum.plan.spec import KernelSpec
 
 
@@ -16,8 +16,8 @@ class Operands(NamedTuple):
     addresses: Addresses
     row_strides: Addresses
     item_strides: Addresses
-    columns: Axes  # counted in packets
-    packets: Any  # of columns; Int32 or Int64
+    columns: Axes  # counted in vectors
+    vectors: Any  # of columns; Int32 or Int64
     group_stride: Int64  # in the output, as is the next
     output_item_stride: Int64
     labels: Int64
@@ -29,7 +29,7 @@ def describe(
 ) -> tuple[Operands, Int64]:
     """Also return the number of rows."""
     (rows, *row_strides, group_stride), run, *others = axes.in_bytes(spec, sizes)
-    columns = [axes.in_packets(spec, run), *others]
+    columns = [axes.in_vectors(spec, run), *others]
     operands = Operands(
         addresses,
         tuple(row_strides),
@@ -45,13 +45,13 @@ def describe(
 
 
 def column_at(operands: Operands, column: Any) -> tuple[Addresses, Int64]:
-    """Return the addresses of a packet of columns in row 0, and its place in group 0's results."""
+    """Return the addresses of a vector of columns in row 0, and its place in group 0's results."""
     *offsets, output = axes.offsets_at(operands.columns, column)
     return axes.plus(operands.addresses, offsets), output
 
 
-def read(spec: KernelSpec, operands: Operands, addresses: Addresses, present: Boolean) -> Packet:
-    return packets.read(spec, addresses, operands.item_strides, present, True)
+def read(spec: KernelSpec, operands: Operands, addresses: Addresses, present: Boolean) -> Vector:
+    return vectors.read(spec, addresses, operands.item_strides, present, True)
 
 
 def load_label(

@@ -6,16 +6,16 @@ import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, Uint64, cute, select_
 
 from cute_vsum.kernels import arguments
-from cute_vsum.kernels.accumulate import fixed_point, terms
+from cute_vsum.kernels.accumulate import superaccumulator, terms
 from cute_vsum.kernels.arguments import Arguments
-from cute_vsum.kernels.finish import fixed_point as finish_fixed_point
-from cute_vsum.kernels.finish import sink
-from cute_vsum.kernels.finish.sink import Target
+from cute_vsum.kernels.finish import epilogue
+from cute_vsum.kernels.finish import superaccumulator as finish_superaccumulator
+from cute_vsum.kernels.finish.epilogue import Target
 from cute_vsum.kernels.groups import operands, table
 from cute_vsum.kernels.groups.operands import Operands
 from cute_vsum.kernels.groups.table import Table, Used
 from cute_vsum.kernels.load import axes
-from cute_vsum.kernels.load.packets import Addresses, Packet
+from cute_vsum.kernels.load.vectors import Addresses, Vector
 from cute_vsum.kernels.primitives import control
 from cute_vsum.kernels.primitives.arithmetic import Divisor, divide_with_remainder, divisor_of
 from cute_vsum.kernels.start import start
@@ -58,13 +58,13 @@ def launch_scatter(spec: Constexpr[KernelSpec], *values: Any) -> None:
 @cute.jit
 def _launch_round(spec: Constexpr[KernelSpec], job: Scatter, work: Work, given: Arguments) -> None:
     clearers = cutlass.min(ceil_div(work.table_words, spec.max_threads), given.tile.blocks)
-    start(spec, clear_kernel(spec, job.totals), clearers, spec.max_threads, given.stream, is_sequel=True)
+    start(spec, clear_kernel(spec, job.totals), clearers, spec.max_threads, given.stream, is_dependent=True)
     first = Int64(0)
     while first < work.rows:
         end = cutlass.min(first + rows_per_launch(spec), work.rows)
         kernel = scatter_kernel(spec, job, first, end)
         blocks = job.tiles.value * Int64(job.splits)
-        start(spec, kernel, blocks, spec.max_threads, given.stream, is_sequel=True)
+        start(spec, kernel, blocks, spec.max_threads, given.stream, is_dependent=True)
         first = end
         if cutlass.const_expr(spec.is_fixed_point):
             if end < work.rows:
@@ -74,7 +74,7 @@ def _launch_round(spec: Constexpr[KernelSpec], job: Scatter, work: Work, given: 
 def _launch_by_output(spec: KernelSpec, kernel: Any, job: Scatter, stream: Any, *others: Any) -> None:
     spec = spec._replace(max_threads=fixed_point_threads(spec) if spec.is_fixed_point else 256)
     blocks = cutlass.max(ceil_div(job.totals.pitch, spec.max_threads), 1)
-    start(spec, kernel(spec, job, *others), blocks, spec.max_threads, stream, is_sequel=True)
+    start(spec, kernel(spec, job, *others), blocks, spec.max_threads, stream, is_dependent=True)
 
 
 @cute.kernel
@@ -98,15 +98,15 @@ def scatter_kernel(spec: Constexpr[KernelSpec], job: Scatter, first: Int64, end:
     while cute.arch.vote_any_sync(row < end):  # the vote also keeps the warp together
         batch = _read_batch(spec, job, addresses, column, row, end)
         for load in cutlass.range_constexpr(spec.loads):
-            group, packet = batch[load]
+            group, vector = batch[load]
             is_sound &= group < job.groups
             output = group * job.padded_width.value + Int64(column) - job.first_output
             if (
-                packet.present
+                vector.present
                 & (Uint64(group) < Uint64(job.groups))
                 & (Uint64(output) < Uint64(job.totals.pitch))
             ):
-                used = _add_channels(spec, job.totals, cache, Int32(output), packet, used)
+                used = _add_channels(spec, job.totals, cache, Int32(output), vector, used)
         row += Int64(job.splits * spec.loads * job.slots)
     table.flush_cache(spec, job.totals, cache, used)
     control.fail_unless(is_sound, BAD_INDEX)
@@ -128,16 +128,16 @@ def round_table_kernel(spec: Constexpr[KernelSpec], job: Scatter, target: Target
     group, column = divide_with_remainder(
         axes.index_type(spec)(job.first_output + Int64(own)), job.padded_width
     )
-    if (own < job.totals.pitch) & (column < job.operands.packets):
+    if (own < job.totals.pitch) & (column < job.operands.vectors):
         output = operands.column_at(job.operands, column)[1] + Int64(group) * job.operands.group_stride
-        sink.store(spec, _results(spec, job.totals, own, target), target, output)
+        epilogue.store(spec, _results(spec, job.totals, own, target), target, output)
 
 
 def _describe(spec: KernelSpec, given: Arguments) -> tuple[Scatter, Work]:
     index, stride, groups, padded_width, *others = given.sizes
     address, table_words, first_plane, end_plane, rounds, first_output, outputs, *sizes = others
     described, rows = operands.describe(spec, given.addresses, index, stride, tuple(sizes))
-    width = cutlass.max(Int64(described.packets), 1)
+    width = cutlass.max(Int64(described.vectors), 1)
     tiles = ceil_div(width, spec.max_threads)
     lanes = ceil_div(width, tiles)
     slots = spec.max_threads // lanes
@@ -153,25 +153,25 @@ def _describe(spec: KernelSpec, given: Arguments) -> tuple[Scatter, Work]:
 
 def _read_batch(
     spec: KernelSpec, job: Scatter, addresses: Addresses, column: Any, first: Int64, end: Int64
-) -> list[tuple[Int64, Packet]]:
-    """Return each row's group, which is negative past the end, and its packet."""
+) -> list[tuple[Int64, Vector]]:
+    """Return each row's group, which is negative past the end, and its vector."""
     given, rows = job.operands, [first + Int64(load * job.slots) for load in range(spec.loads)]
     labels = [operands.load_label(spec, given.labels, given.label_stride, row, row < end) for row in rows]
     places = [axes.plus(addresses, axes.times(row, given.row_strides)) for row in rows]
-    packets = [
-        operands.read(spec, given, place, (row < end) & (column < given.packets))
+    vectors = [
+        operands.read(spec, given, place, (row < end) & (column < given.vectors))
         for row, place in zip(rows, places, strict=True)
     ]
-    cute.arch.sync_warp()  # as in `packets.add_batch`
+    cute.arch.sync_warp()  # as in `vectors.add_batch`
     named = (operands.group_of(spec, Int64(label), job.groups) for label in labels)
     groups = (Int64(select_(row < end, group, Int64(-1))) for row, group in zip(rows, named, strict=True))
-    return list(zip(groups, packets, strict=True))
+    return list(zip(groups, vectors, strict=True))
 
 
 def _add_channels(
-    spec: KernelSpec, totals: Table, cache: cute.Pointer, output: Int32, packet: Packet, used: Used
+    spec: KernelSpec, totals: Table, cache: cute.Pointer, output: Int32, vector: Vector, used: Used
 ) -> Used:
-    for channel, (product,) in enumerate(terms.products(spec, packet)[0]):
+    for channel, (product,) in enumerate(terms.products(spec, vector)[0]):
         used = table.add(spec, totals, cache, output, channel, product, used)
     return used
 
@@ -180,13 +180,13 @@ def _own_output(spec: KernelSpec) -> Int32:
     return cute.arch.block_idx()[0] * spec.max_threads + cute.arch.thread_idx()[0]
 
 
-def _results(spec: KernelSpec, totals: Table, own: Int32, target: Target) -> list[sink.Result]:
+def _results(spec: KernelSpec, totals: Table, own: Int32, target: Target) -> list[epilogue.Result]:
     outputs = [own + channel * totals.pitch for channel in range(spec.problem.channels)]
     if not spec.is_fixed_point:
-        return sink.results_of_bounds(
+        return epilogue.results_of_bounds(
             spec, [[(table.read_integer(spec, totals, output),) for output in outputs]], target
         )
-    cells = fixed_point.allocate(spec) + cute.arch.thread_idx()[0]
+    cells = superaccumulator.allocate(spec) + cute.arch.thread_idx()[0]
     for channel, output in enumerate(outputs):
         table.read_limbs(spec, totals, output, cells + channel * spec.channel_words * spec.max_threads)
-    return [sink.result_of_limbs(spec, finish_fixed_point.read_totals(spec, cells), target)]
+    return [epilogue.result_of_limbs(spec, finish_superaccumulator.read_totals(spec, cells), target)]

@@ -1,6 +1,6 @@
 """Sums by offsets, of rows that lie in order or that a sort has put in order.
 
-A warp's *task* is up to 32 packets of columns, of one node or of a *bundle* of neighbouring groups. No
+A warp's *task* is up to 32 vectors of columns, of one node or of a *bundle* of neighbouring groups. No
 warp waits for another, and none reads more than a few nodes' worth, however long a group is.
 """
 
@@ -12,9 +12,9 @@ from cutlass import Boolean, Constexpr, Float64, Int32, Int64, Uint32, cute, sel
 from cute_vsum.kernels import arguments
 from cute_vsum.kernels.accumulate import registers
 from cute_vsum.kernels.arguments import Arguments
-from cute_vsum.kernels.finish import fixed_point as finish_fixed_point
-from cute_vsum.kernels.finish import repair, sink
-from cute_vsum.kernels.finish.sink import Target
+from cute_vsum.kernels.finish import epilogue, repair
+from cute_vsum.kernels.finish import superaccumulator as finish_superaccumulator
+from cute_vsum.kernels.finish.epilogue import Target
 from cute_vsum.kernels.groups import nodes, operands, stretch
 from cute_vsum.kernels.groups.stretch import Team, Tree
 from cute_vsum.kernels.load import axes
@@ -51,13 +51,13 @@ class Level(NamedTuple):
 def launch_segments(spec: Constexpr[KernelSpec], *values: Any) -> None:
     given = arguments.read(spec, values)
     tree, deal = _describe(spec, given)
-    tile, scratch, for_nodes = given.tile, given.target.scratch, spec._replace(is_thin=False)
+    tile, workspace, for_nodes = given.tile, given.target.workspace, spec._replace(is_thin=False)
     levels, first_node, log_span = Int32(0), Int64(0), tile.log_leaf
     most_left_out = Int64(1)
     while Int64(tree.rows) >> log_span > most_left_out:
         count = Int64(tree.rows) >> log_span
         level = Level(first_node, Int32(log_span))
-        _launch(for_nodes, nodes_kernel, tree._replace(levels=levels), deal, count, given, scratch, level)
+        _launch(for_nodes, nodes_kernel, tree._replace(levels=levels), deal, count, given, workspace, level)
         levels, first_node, log_span = levels + 1, first_node + count, log_span + tile.log_fan
         most_left_out = Int64(FEW_REPAIR_NODES if spec.is_repair else 1)
     bundles = ceil_div(Int64(deal.groups), Int64(WARP_THREADS) >> (tile.log_lanes + tile.log_members))
@@ -66,27 +66,27 @@ def launch_segments(spec: Constexpr[KernelSpec], *values: Any) -> None:
 
 
 @cute.kernel
-def nodes_kernel(spec: Constexpr[KernelSpec], tree: Tree, deal: Deal, scratch: Int64, level: Level) -> None:
+def nodes_kernel(spec: Constexpr[KernelSpec], tree: Tree, deal: Deal, workspace: Int64, level: Level) -> None:
     """Sum those nodes of one level that lie within a group. No other is ever read."""
     if Boolean(not spec.is_repair) & (tree.levels == 0):
         # Later launches read the order without waiting, so they must not start until the sort has ended.
         control.wait_for_earlier_launch(spec.arch)
     control.let_next_launch_start(spec.arch)
     control.wait_for_earlier_launch(spec.arch)
-    if _has_work(spec, scratch):
+    if _has_work(spec, workspace):
         _run_tasks(spec, _sum_node, tree, _simplified(spec, deal), level)
 
 
 @cute.kernel
 def groups_kernel(spec: Constexpr[KernelSpec], tree: Tree, deal: Deal, target: Target) -> None:
-    if cutlass.const_expr(spec.has_sequel):
+    if cutlass.const_expr(spec.has_dependent):
         control.let_next_launch_start(spec.arch)
     if cutlass.const_expr(spec.is_repair):
         control.wait_for_earlier_launch(spec.arch)
-    if _has_work(spec, target.scratch):
+    if _has_work(spec, target.workspace):
         _run_tasks(spec, _sum_bundle, tree, _simplified(spec, deal), target)
         if cutlass.const_expr(spec.is_repair):
-            repair.close(target.scratch, Boolean(True))
+            repair.close(target.workspace, Boolean(True))
     if cute.arch.block_idx()[0] == cute.arch.grid_dim()[0] - 1:
         # Other blocks wait only when they come to a node. This one keeps the launches ending in order.
         control.wait_for_earlier_launch(spec.arch)
@@ -99,7 +99,7 @@ def _describe(spec: KernelSpec, given: Arguments) -> tuple[Tree, Deal]:
     offsets, stride, order, nodes, groups, follows_sort, *sizes = given.sizes
     described, rows = operands.describe(spec, given.addresses, offsets, stride, tuple(sizes))
     index, tile = axes.index_type(spec), given.tile
-    tiles = divisor_of(ceil_div(Int64(described.packets), Int64(1) << tile.log_lanes))
+    tiles = divisor_of(ceil_div(Int64(described.vectors), Int64(1) << tile.log_lanes))
     tree = Tree(described, index(rows), order, nodes, Int32(0), Int32(tile.log_leaf), Int32(tile.log_fan))
     team = Int32(tile.log_lanes), Int32(tile.log_members), Int32(tile.short_rows)
     return tree, Deal(index(groups), index(0), tiles, *team, follows_sort != 0)
@@ -114,12 +114,12 @@ def _launch(
     call = kernel(spec, tree, deal._replace(tasks=deal.tasks.dtype(tasks)), *others)
     # Another kernel may leave old operands in a cache, which only a plain launch is sure to empty.
     follows_sort = Boolean(kernel is nodes_kernel) & deal.follows_sort
-    is_sequel = Boolean(spec.is_repair) | follows_sort | (tree.levels > 0)
-    start(spec, call, blocks, spec.max_threads, given.stream, is_sequel)
+    is_dependent = Boolean(spec.is_repair) | follows_sort | (tree.levels > 0)
+    start(spec, call, blocks, spec.max_threads, given.stream, is_dependent)
 
 
-def _has_work(spec: KernelSpec, scratch: Int64) -> Boolean:
-    return repair.is_asked(scratch) if spec.is_repair else Boolean(True)
+def _has_work(spec: KernelSpec, workspace: Int64) -> Boolean:
+    return repair.is_asked(workspace) if spec.is_repair else Boolean(True)
 
 
 def _simplified(spec: KernelSpec, deal: Deal) -> Deal:
@@ -152,7 +152,7 @@ def _sum_node(spec: Constexpr[KernelSpec], tree: Tree, deal: Deal, level: Level,
         state = stretch.team_total(spec, tree, team, begin, end.dtype(select_(exists, end, begin)))
         if exists & (team.member == 0):
             words = stretch.node_words(spec, tree, level.first_node + Int64(node), team.column)
-            nodes.store(spec, state, words, Int64(tree.operands.packets))
+            nodes.store(spec, state, words, Int64(tree.operands.vectors))
 
 
 def _offset(spec: KernelSpec, tree: Tree, group: Any) -> Any:
@@ -165,7 +165,7 @@ def _team(tree: Tree, deal: Deal, tile: Any, log_members: Int32) -> tuple[Team, 
     column = (tile << tile.dtype(deal.log_lanes)) + tile.dtype(cute.arch.lane_idx() & (lanes - 1))
     addresses, output = operands.column_at(tree.operands, column)
     team = Team(column, addresses, (cute.arch.lane_idx() >> deal.log_lanes) & (members - 1), members, lanes)
-    return team, column < tree.operands.packets, output
+    return team, column < tree.operands.vectors, output
 
 
 @cute.jit
@@ -225,7 +225,7 @@ def _sum_group(
     output += Int64(group) * tree.operands.group_stride
     is_wanted = exists & (group < deal.groups)
     if cutlass.const_expr(spec.is_repair):
-        is_wanted = sink.is_marked(spec, sink.peek(spec, target, output, is_wanted))
+        is_wanted = epilogue.is_marked(spec, epilogue.peek(spec, target, output, is_wanted))
     is_long = (
         is_wanted & (end - begin > end.dtype(deal.short_rows)) & (team.members * team.nearest < WARP_THREADS)
     )
@@ -256,7 +256,9 @@ def _rows_of(
 
 def _deliver(spec: KernelSpec, state: Any, target: Target, output: Int64, stride: Int64) -> None:
     if spec.is_fixed_point:
-        results = [sink.result_of_limbs(spec, finish_fixed_point.read_totals(spec, state.cells), target)]
+        results = [
+            epilogue.result_of_limbs(spec, finish_superaccumulator.read_totals(spec, state.cells), target)
+        ]
     else:
-        results = sink.results_of_bounds(spec, [registers.bounds(spec, sums) for sums in state], target)
-    sink.store(spec, results, target, output, stride)
+        results = epilogue.results_of_bounds(spec, [registers.bounds(spec, sums) for sums in state], target)
+    epilogue.store(spec, results, target, output, stride)

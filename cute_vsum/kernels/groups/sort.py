@@ -13,11 +13,11 @@ import cuda.bindings.driver as cuda
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, Uint32, cute
 
+from cute_vsum.ir.dtypes import TYPES
 from cute_vsum.kernels.finish import repair
 from cute_vsum.kernels.groups import operands
 from cute_vsum.kernels.primitives import control, memory
 from cute_vsum.kernels.start import start
-from cute_vsum.plan.dtypes import TYPES
 from cute_vsum.plan.grids import ceil_div
 from cute_vsum.plan.sort import SORT_BLOCK_BUCKETS
 from cute_vsum.plan.spec import WARP_THREADS, KernelSpec
@@ -49,7 +49,7 @@ def launch_sort(
     spec: Constexpr[KernelSpec],
     blocks: Int64,
     stream: cuda.CUstream,
-    scratch: Int64,
+    workspace: Int64,
     order: Int64,
     offsets: Int64,
     copy: Int64,
@@ -64,14 +64,14 @@ def launch_sort(
     job = Sort(index, stride * TYPES[spec.labels].size, order, offsets, *sizes)
     if cutlass.const_expr(spec.program != "short_sort"):
         copiers = cutlass.max(ceil_div(rows, COPY_THREADS * COPY_LOADS), 1)
-        start(spec, copy_kernel(spec, job, copy, scratch), copiers, COPY_THREADS, stream)
+        start(spec, copy_kernel(spec, job, copy, workspace), copiers, COPY_THREADS, stream)
     if cutlass.const_expr(spec.program != "copy_index"):
-        kernel = sort_kernel(spec, job, scratch)
+        kernel = sort_kernel(spec, job, workspace)
         start(spec, kernel, ceil_div(groups + 2, buckets), spec.max_threads, stream, spec.is_repair)
 
 
 @cute.kernel
-def copy_kernel(spec: Constexpr[KernelSpec], job: Sort, copy: Int64, scratch: Int64) -> None:
+def copy_kernel(spec: Constexpr[KernelSpec], job: Sort, copy: Int64, workspace: Int64) -> None:
     if cutlass.const_expr(spec.is_repair):
         control.let_next_launch_start(spec.arch)
     first = cute.arch.block_idx()[0] * (COPY_THREADS * COPY_LOADS) + cute.arch.thread_idx()[0]
@@ -84,16 +84,16 @@ def copy_kernel(spec: Constexpr[KernelSpec], job: Sort, copy: Int64, scratch: In
     for load in cutlass.range_constexpr(COPY_LOADS):
         if (rows[load] < job.rows) & (Boolean(not spec.is_repair) | (buckets[load] != Int32(before[load]))):
             memory.pointer(Int32, copy)[rows[load]] = buckets[load]
-            repair.ask(scratch, Boolean(spec.is_repair))
+            repair.ask(workspace, Boolean(spec.is_repair))
 
 
 @cute.kernel
-def sort_kernel(spec: Constexpr[KernelSpec], job: Sort, scratch: Int64) -> None:
+def sort_kernel(spec: Constexpr[KernelSpec], job: Sort, workspace: Int64) -> None:
     if cutlass.const_expr(spec.is_repair):
         control.wait_for_earlier_launch(spec.arch)
-        if repair.is_asked(scratch):
+        if repair.is_asked(workspace):
             _sort(spec, job)
-            repair.close(scratch, Boolean(True))
+            repair.close(workspace, Boolean(True))
     else:
         _sort(spec, job)
 
@@ -139,7 +139,7 @@ def _visit_batch(spec: KernelSpec, visit: Any, job: Sort, tally: Tally, first: I
 
 def _buckets_of(spec: KernelSpec, job: Sort, rows: list[Int32], end: Int32) -> list[Int32]:
     labels = [operands.load_label(spec, job.index, job.stride, row, row < end) for row in rows]
-    cute.arch.sync_warp()  # as in `packets.add_batch`
+    cute.arch.sync_warp()  # as in `vectors.add_batch`
     groups = labels[0].dtype(job.groups)
     named = (operands.group_of(spec, label, groups) for label in labels)
     return [Int32(cutlass.min(cutlass.max(group, -1), groups)) + 1 for group in named]

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, cute, select_
 
-from cute_vsum.kernels.accumulate import fixed_point, registers
+from cute_vsum.kernels.accumulate import registers, superaccumulator
 from cute_vsum.kernels.groups import nodes, operands
 from cute_vsum.kernels.groups.operands import Operands
-from cute_vsum.kernels.load import axes, packets
-from cute_vsum.kernels.load.packets import Addresses, Packet
+from cute_vsum.kernels.load import axes, vectors
+from cute_vsum.kernels.load.vectors import Addresses, Vector
 from cute_vsum.kernels.primitives import control, memory
 from cute_vsum.plan.spec import KernelSpec
 
@@ -27,7 +27,7 @@ class Tree(NamedTuple):
 
 
 class Team(NamedTuple):
-    """A thread's place among the lanes that sum one packet of columns over one stretch."""
+    """A thread's place among the lanes that sum one vector of columns over one stretch."""
 
     column: Any
     addresses: Addresses  # of the column in row 0
@@ -48,7 +48,7 @@ class Cut(NamedTuple):
 @cute.jit
 def team_total(spec: Constexpr[KernelSpec], tree: Tree, team: Team, begin: Any, end: Any) -> Any:
     """Return the settled sum. The whole warp must call this, and a thread with no work gives no rows."""
-    accumulator = fixed_point if spec.is_fixed_point else registers
+    accumulator = superaccumulator if spec.is_fixed_point else registers
     cut = _cut(begin, end, tree.log_leaf, tree.levels > 0)
     state = accumulator.settle(
         spec, _add_ends(spec, _add_rows, accumulator.start(spec), tree, team, begin, end, cut)
@@ -69,7 +69,7 @@ def team_total(spec: Constexpr[KernelSpec], tree: Tree, team: Team, begin: Any, 
 
 def at_node(spec: KernelSpec, tree: Tree, node: Int64) -> Tree:
     """Return the tree with its nodes counted from this one."""
-    return tree._replace(nodes=tree.nodes + node * (Int64(tree.operands.packets) * (8 * spec.node_words)))
+    return tree._replace(nodes=tree.nodes + node * (Int64(tree.operands.vectors) * (8 * spec.node_words)))
 
 
 def node_words(spec: KernelSpec, tree: Tree, node: Any, column: Any) -> cute.Pointer:
@@ -108,21 +108,21 @@ def _add_ends(
 def _add_rows(
     spec: Constexpr[KernelSpec], state: Any, tree: Tree, team: Team, first: Any, count: Int32
 ) -> Any:
-    accumulator = fixed_point if spec.is_fixed_point else registers
+    accumulator = superaccumulator if spec.is_fixed_point else registers
     position, left, batches = first + first.dtype(team.member), count - team.member, Int32(0)
     while cute.arch.vote_any_sync(left > 0):
-        state = packets.add_batch(spec, accumulator.add, state, _read_batch(spec, tree, team, position, left))
+        state = vectors.add_batch(spec, accumulator.add, state, _read_batch(spec, tree, team, position, left))
         position += first.dtype(team.members * spec.loads)
         left -= team.members * spec.loads
         if cutlass.const_expr(spec.accumulator == "limbs"):
             batches += 1
-            if batches == spec.most_packets // (2 * spec.loads):  # half, as a stretch has two ends
-                fixed_point.make_room(spec, state)
+            if batches == spec.most_vectors // (2 * spec.loads):  # half, as a stretch has two ends
+                superaccumulator.make_room(spec, state)
                 batches = Int32(0)
     return state
 
 
-def _read_batch(spec: KernelSpec, tree: Tree, team: Team, position: Any, left: Int32) -> list[Packet]:
+def _read_batch(spec: KernelSpec, tree: Tree, team: Team, position: Any, left: Int32) -> list[Vector]:
     strides = tree.operands.row_strides
     present = [load * team.members < left for load in range(spec.loads)]
     if spec.mapping == "sorted":  # a row's number is the low half of its word
@@ -145,7 +145,7 @@ def _read_batch(spec: KernelSpec, tree: Tree, team: Team, position: Any, left: I
 def _add_nodes(
     spec: Constexpr[KernelSpec], state: Any, tree: Tree, team: Team, first: Any, count: Int32
 ) -> Any:
-    pitch = Int64(tree.operands.packets)
+    pitch = Int64(tree.operands.vectors)
     words, left = node_words(spec, tree, first + first.dtype(team.member), team.column), count - team.member
     step = Int64(team.members * spec.node_words) * pitch
     while cute.arch.vote_any_sync(left > 0):

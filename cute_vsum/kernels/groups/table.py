@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Boolean, Constexpr, Float32, Float64, Int32, Int64, Uint32, cute, select_
 
-from cute_vsum.kernels.accumulate import fixed_point, terms
+from cute_vsum.kernels.accumulate import superaccumulator, terms
 from cute_vsum.kernels.accumulate.terms import Product
 from cute_vsum.kernels.primitives import control, limbs, memory
 from cute_vsum.plan import table
-from cute_vsum.plan.fixed_point import BIN_BITS, LIMB_BITS
 from cute_vsum.plan.spec import KernelSpec
+from cute_vsum.plan.superaccumulator import BIN_BITS, LIMB_BITS
 
 LOG_SLOTS = 12
 SLOTS = 2**LOG_SLOTS
@@ -190,7 +190,7 @@ def _in_one_bin(value: Float32) -> tuple[Int32, Int64]:
 
 
 def _in_three_limbs(spec: KernelSpec, value: Float64) -> list[tuple[Int32, Int64]]:
-    row, low, high = fixed_point.in_two_limbs(spec, value)
+    row, low, high = superaccumulator.in_two_limbs(spec, value)
     middle, top = limbs.split(high)
     return [(row, low), (row + 1, middle), (row + 2, top)]
 
@@ -198,7 +198,7 @@ def _in_three_limbs(spec: KernelSpec, value: Float64) -> list[tuple[Int32, Int64
 def _pieces(spec: KernelSpec, product: Product) -> tuple[list[Float64], Float64]:
     """Also return a value that is finite if they are. With a float64 factor, each product is rounded."""
     if spec.problem.term.can_be_exact:
-        return terms.exact_pieces(product), fixed_point.scaled_down(product)
+        return terms.exact_pieces(product), superaccumulator.scaled_down(product)
     rounded = terms.rounded(product)
     return [rounded], rounded
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from cutlass import Int32, Int64, Uint32
 
-from cute_vsum.kernels.load.packets import Addresses, Sizes
+from cute_vsum.kernels.load.vectors import Addresses, Sizes
 from cute_vsum.kernels.primitives.arithmetic import Divisor, divide, divisor_of
 from cute_vsum.plan import grids
 from cute_vsum.plan.spec import KernelSpec
@@ -36,7 +36,7 @@ def in_bytes(spec: KernelSpec, sizes: Sizes) -> list[Axis]:
     ]
 
 
-def in_packets(spec: KernelSpec, axis: Axis) -> Axis:
+def in_vectors(spec: KernelSpec, axis: Axis) -> Axis:
     return [grids.ceil_div(axis[0], spec.items), *(stride * spec.items for stride in axis[1:])]
 
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, Uint32, cute, select_
 
-from cute_vsum.kernels.load import packets
-from cute_vsum.kernels.load.packets import Add, Addresses, Packet, Sizes
+from cute_vsum.kernels.load import vectors
 from cute_vsum.kernels.load.place import Place, whole_block
+from cute_vsum.kernels.load.vectors import Add, Addresses, Sizes, Vector
 from cute_vsum.kernels.primitives import memory
 from cute_vsum.plan import grids
 from cute_vsum.plan.grids import Grid, ListTile, SpanTile
@@ -102,12 +102,12 @@ def locate_in_list(spec: KernelSpec, directory: Directory, block: Int32) -> tupl
 
 @cute.jit
 def add_share(
-    spec: Constexpr[KernelSpec], add: Constexpr[Add], state: Any, share: Share, place: Place, scratch: Int64
+    spec: Constexpr[KernelSpec], add: Constexpr[Add], state: Any, share: Share, place: Place, workspace: Int64
 ) -> Any:
     if share.worker < share.workers:
         if cutlass.const_expr(may_claim(spec)):
             if share.claiming:
-                state = _add_claimed_chunks(spec, add, state, share, place, scratch)
+                state = _add_claimed_chunks(spec, add, state, share, place, workspace)
             else:
                 state = _add_dealt_chunks(spec, add, state, share, place, True)
         elif share.streaming:
@@ -157,11 +157,11 @@ def _chunk_items(spec: KernelSpec, place: Place) -> Int64:
 
 def _read_chunk(
     spec: KernelSpec, stretch: Stretch, place: Place, end: Int64, streaming: bool
-) -> list[Packet]:
+) -> list[Vector]:
     first = end - _chunk_items(spec, place) + Int64(Uint32(place.member) * spec.items)
     indices = [first + Int64(Uint32(place.members) * (load * spec.items)) for load in range(spec.loads)]
     return [
-        packets.read(
+        vectors.read(
             spec, _advanced(spec, stretch.addresses, index), spec.operand_bytes, index >= 0, streaming
         )
         for index in indices
@@ -179,40 +179,40 @@ def _add_dealt_chunks(
 ) -> Any:
     end = share.stretch.body - Int64(Uint32(share.worker)) * _chunk_items(spec, place)
     while end > 0:
-        state = packets.add_batch(spec, add, state, _read_chunk(spec, share.stretch, place, end, streaming))
+        state = vectors.add_batch(spec, add, state, _read_chunk(spec, share.stretch, place, end, streaming))
         end -= Int64(Uint32(share.workers)) * _chunk_items(spec, place)
     return state
 
 
 @cute.jit
 def _add_claimed_chunks(
-    spec: Constexpr[KernelSpec], add: Constexpr[Add], state: Any, share: Share, place: Place, scratch: Int64
+    spec: Constexpr[KernelSpec], add: Constexpr[Add], state: Any, share: Share, place: Place, workspace: Int64
 ) -> Any:
     """Thread 0 claims one chunk ahead. A block stops when none is left, or when its cells are full."""
     announced = memory.shared_array(Int64, 2)
     chunk_items = _chunk_items(spec, place)
     unclaimed = share.stretch.body - Int64(share.workers) * chunk_items
     end = share.stretch.body - Int64(share.worker) * chunk_items
-    room = Int32(spec.most_packets // spec.loads)
-    ahead = _claim(scratch, unclaimed, chunk_items, (place.thread == 0) & (unclaimed > 0) & (room > 1))
+    room = Int32(spec.most_vectors // spec.loads)
+    ahead = _claim(workspace, unclaimed, chunk_items, (place.thread == 0) & (unclaimed > 0) & (room > 1))
     while end > 0:
         batch = _read_chunk(spec, share.stretch, place, end, True)
         room -= 1
         if place.thread == 0:
             announced[room & 1] = ahead
-            ahead = _claim(scratch, unclaimed, chunk_items, (ahead > 0) & (room > 1))
+            ahead = _claim(workspace, unclaimed, chunk_items, (ahead > 0) & (room > 1))
         cute.arch.sync_threads()
         end = announced[room & 1]
-        state = packets.add_batch(spec, add, state, batch)
+        state = vectors.add_batch(spec, add, state, batch)
     return state
 
 
 @cute.jit
-def _claim(scratch: Int64, unclaimed: Int64, chunk_items: Int64, wanted: Boolean) -> Int64:
+def _claim(workspace: Int64, unclaimed: Int64, chunk_items: Int64, wanted: Boolean) -> Int64:
     """Return the end of the next chunk, which is not positive if there is none."""
     claimed = unclaimed
     if wanted:
-        claimed = memory.add_atomically(memory.pointer(Int64, scratch) + NEXT_CHUNK_WORD, chunk_items)
+        claimed = memory.add_atomically(memory.pointer(Int64, workspace) + NEXT_CHUNK_WORD, chunk_items)
     return unclaimed - claimed
 
 
@@ -233,4 +233,4 @@ def _add_ends(
 
 def _add_one(spec: KernelSpec, add: Add, state: Any, addresses: Addresses) -> Any:
     spec = spec._replace(items=1)
-    return add(spec, state, packets.read(spec, addresses, spec.operand_bytes, Boolean(True), False))
+    return add(spec, state, vectors.read(spec, addresses, spec.operand_bytes, Boolean(True), False))

@@ -1,6 +1,6 @@
 """The mappings over any views: rows and columns.
 
-A member adds the same packets in the same order wherever they lie, so a row's sum does not depend on
+A member adds the same vectors in the same order wherever they lie, so a row's sum does not depend on
 its alignment.
 """
 
@@ -9,21 +9,21 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, cute, select_
 
-from cute_vsum.kernels.load import packets
+from cute_vsum.kernels.load import vectors
 from cute_vsum.kernels.load.axes import (
     Axes,
     corrections,
     flattened,
     in_bytes,
-    in_packets,
+    in_vectors,
     index_type,
     offsets_at,
     plus,
     times,
     volume,
 )
-from cute_vsum.kernels.load.packets import Add, Addresses, Packet, Sizes
 from cute_vsum.kernels.load.place import Place
+from cute_vsum.kernels.load.vectors import Add, Addresses, Sizes, Vector
 from cute_vsum.kernels.primitives.arithmetic import Divisor, divide, divide_with_remainder, divisor_of
 from cute_vsum.plan import grids
 from cute_vsum.plan.grids import Grid, StridedTile
@@ -32,24 +32,24 @@ from cute_vsum.plan.spec import KernelSpec
 
 class Views(NamedTuple):
     addresses: Addresses
-    kept: Axes  # counted in packets, for columns
-    summed: Axes  # counted in packets, for rows
+    kept: Axes  # counted in vectors, for columns
+    summed: Axes  # counted in vectors, for rows
     item_strides: Addresses  # and then the output's
     outputs: Any  # Int32 or Int64, as are the next three
     first_output: Any
-    packets: Any
+    vectors: Any
     share: Any
     teams: Int32
     members: Int32
     splits: Int32
     tiles: Divisor  # of this launch
     neighbours: Divisor  # the threads of a team for rows, and of one member's turn for columns
-    overlap: Addresses  # how far the last packet of a run moves back, if `spec.has_overlaps`
+    overlap: Addresses  # how far the last vector of a run moves back, if `spec.has_overlaps`
     log_adders: Int32
 
 
 class Walk(NamedTuple):
-    """One thread's way through its packets."""
+    """One thread's way through its vectors."""
 
     views: Views
     addresses: Addresses  # of its output's first terms
@@ -60,13 +60,13 @@ def describe(
 ) -> tuple[Grid, Views, Int64]:
     """`for_tiles` completes the geometry for each launch."""
     axes = in_bytes(spec, sizes)
-    kept, summed = axes[: spec.kept_rank], [axis[:-1] for axis in axes[spec.kept_rank :]]
+    kept, summed = axes[: spec.kept_ndim], [axis[:-1] for axis in axes[spec.kept_ndim :]]
     count = volume(summed)
 
     columns = spec.mapping == "columns"
     packed = kept if columns else summed
     extent, *item_strides = packed[0]
-    packed[0] = in_packets(spec, packed[0])
+    packed[0] = in_vectors(spec, packed[0])
     grid = grids.strided_grid(spec, tile, volume(kept), volume(summed), cutlass.min, cutlass.max)
     index, excess = index_type(spec), packed[0][0] * spec.items - extent
     views = Views(
@@ -125,22 +125,22 @@ def find_output(spec: KernelSpec, views: Views, tile: Int32, team: Int32) -> tup
 
 @cute.jit
 def add_walk(
-    spec: Constexpr[KernelSpec], add: Constexpr[Add], state: Any, walk: Walk, place: Place, scratch: Int64
+    spec: Constexpr[KernelSpec], add: Constexpr[Add], state: Any, walk: Walk, place: Place, workspace: Int64
 ) -> Any:
     views = walk.views
-    dtype = views.packets.dtype
+    dtype = views.vectors.dtype
     begin = dtype(place.split) * views.share
-    end = begin + cutlass.min(views.share, views.packets - begin)
+    end = begin + cutlass.min(views.share, views.vectors - begin)
     own_end = dtype(select_(place.active, end, dtype(0)))
     # The whole block makes the same turns, so that its warps stay together.
     while begin < end:
         batch = _read_batch(spec, walk, begin + dtype(place.member), own_end)
-        state = packets.add_batch(spec, add, state, batch)
+        state = vectors.add_batch(spec, add, state, batch)
         begin += dtype(spec.loads * place.members)
     return state
 
 
-def _read_batch(spec: KernelSpec, walk: Walk, index: Any, end: Any) -> list[Packet]:
+def _read_batch(spec: KernelSpec, walk: Walk, index: Any, end: Any) -> list[Vector]:
     views = walk.views
     members = index.dtype(views.members)
     straight = plus(walk.addresses, times(index, views.summed.steps[0]))
@@ -149,6 +149,6 @@ def _read_batch(spec: KernelSpec, walk: Walk, index: Any, end: Any) -> list[Pack
     for load in range(spec.loads):
         addresses = plus(straight, *corrections(views.summed, index + load * members))
         present = load * members < end - index
-        batch.append(packets.read(spec, addresses, views.item_strides[: len(addresses)], present, True))
+        batch.append(vectors.read(spec, addresses, views.item_strides[: len(addresses)], present, True))
         straight = plus(straight, step)
     return batch

@@ -6,7 +6,7 @@ import cutlass
 from cutlass import Boolean, Constexpr, Float32, Float64, Int32, Int64, Uint32, Uint64, cute, select_
 
 from cute_vsum.kernels.primitives import arithmetic, rounding
-from cute_vsum.plan.fixed_point import LIMB_BITS, LOWEST_EXPONENT, QUOTIENT_BITS
+from cute_vsum.plan.superaccumulator import LIMB_BITS, LOWEST_EXPONENT, QUOTIENT_BITS
 
 MOST_UNROLLED_LIMBS = 12
 

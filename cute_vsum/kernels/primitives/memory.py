@@ -105,7 +105,7 @@ def raise_atomically(cell: cute.Pointer, value: Int32, scope: str) -> None:
 
 @cute.jit
 def take(cell: cute.Pointer) -> Any:
-    """Read what other blocks left in a scratch cell, and leave it zero for the next call."""
+    """Read what other blocks left in a workspace cell, and leave it zero for the next call."""
     value = cute.arch.load(cell, cell.dtype, sem="relaxed", scope="gpu")
     cell[0] = cell.dtype(0)
     return value

@@ -4,8 +4,8 @@ from typing import Any
 
 from cutlass import Float16, Float32, Float64, Int64, Uint16, Uint32, Uint64, cute, select_
 
+from cute_vsum.ir import dtypes
 from cute_vsum.kernels.primitives.memory import UNSIGNED
-from cute_vsum.plan import dtypes
 
 # The NaNs that torch makes on a CPU, so that even these bits agree between devices.
 NAN_BITS = {"float64": 0x7FF8 << 48, "float32": 0x7FC00000, "float16": 0x7E00, "bfloat16": 0x7FC0}

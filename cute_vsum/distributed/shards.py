@@ -1,0 +1,158 @@
+"""What a rank holds of DTensors, and which ranks hold the rest."""
+
+from collections.abc import Collection, Sequence
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cute_vsum.distributed.ranks import RankGrid
+from cute_vsum.plan.layout import contiguous_strides
+from cute_vsum.runtime import memory
+from cute_vsum.support.torch_private import PLAIN_TYPES
+
+# Their classes cannot be imported up here.
+DTensor = Any
+Mesh = Any
+Placement = Any
+
+_USUAL_CLASSES = PLAIN_TYPES | {type(None)}
+MISPLACES_STRIDED_SHARDS = torch.__version__ < "2.13"  # 2.8 does, and those between are unchecked
+
+
+def is_dtensor(value: object) -> bool:
+    return _is_dtensor_class(type(value))
+
+
+def has_dtensor(values: Sequence[object]) -> bool:
+    if torch.compiler.is_dynamo_compiling():
+        return any([is_dtensor(value) for value in values])  # noqa: C419
+    return any(map(_is_dtensor_class, set(map(type, values)) - _USUAL_CLASSES))
+
+
+def _is_dtensor_class(kind: type) -> bool:
+    return kind is not Tensor and issubclass(kind, Tensor) and hasattr(kind, "device_mesh")
+
+
+def local_of(tensor: DTensor) -> Tensor:
+    local: Tensor = tensor.to_local() if is_dtensor(tensor) else tensor
+    return local
+
+
+def is_whole(tensor: DTensor) -> bool:
+    return all(placement.is_replicate() for placement in tensor.placements)
+
+
+def is_member(mesh: Mesh) -> bool:
+    return mesh.get_coordinate() is not None
+
+
+def sharded_dim(placement: Placement, rank: int) -> int | None:
+    """Strided shards have a `dim` too, though some releases do not count them as shards."""
+    return None if placement.is_replicate() or placement.is_partial() else placement.dim % rank
+
+
+def groups_along(mesh: Mesh, placements: Sequence[Placement], rank: int, dims: Collection[int]) -> RankGrid:
+    """Return the groups whose ranks hold different parts of these dimensions."""
+    return [
+        mesh.get_group(axis)
+        for axis, placement in enumerate(placements)
+        if sharded_dim(placement, rank) in dims and mesh.size(axis) > 1
+    ]
+
+
+def replicated(mesh: Mesh) -> list[Placement]:
+    from torch.distributed.tensor import Replicate
+
+    return [Replicate()] * int(mesh.ndim)
+
+
+def renumbered(placements: Sequence[Placement], rank: int, new_dims: dict[int, int]) -> list[Placement]:
+    """Return the placements of a related tensor. It is replicated except along the keys of `new_dims`."""
+    from torch.distributed.tensor import Replicate
+
+    def moved(placement: Placement) -> Placement:
+        dim = sharded_dim(placement, rank)
+        if dim not in new_dims:
+            return Replicate()
+        strides = {"split_factor": placement.split_factor} if hasattr(placement, "split_factor") else {}
+        return type(placement)(new_dims[dim], **strides)
+
+    return list(map(moved, placements))
+
+
+def from_local(local: Tensor, mesh: Mesh, placements: Sequence[Placement], shape: Sequence[int]) -> DTensor:
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(
+        local, mesh, placements, run_check=False, shape=torch.Size(shape), stride=contiguous_strides(shape)
+    )
+
+
+def view_as_real(tensor: DTensor) -> Tensor:
+    """For a norm, so any lazy sign is dropped. Torch's own view would gather uneven shards."""
+    mesh, placements, shape = tensor.device_mesh, tensor.placements, (*tensor.shape, 2)
+    settled = [
+        new if old.is_partial() else old for old, new in zip(placements, replicated(mesh), strict=True)
+    ]
+    local = tensor.to_local(grad_placements=settled)
+    parts = torch.view_as_real(local.conj() if local.is_conj() else local)
+    whole: Tensor = from_local(parts, mesh, placements, shape)
+    return whole
+
+
+def beside(operand: Tensor, mesh: Mesh, placements: Sequence[Placement], shape: torch.Size) -> Tensor:
+    """Return the part of an operand that goes with this rank's shard of an input, with nothing pending."""
+    from torch.distributed.tensor import Partial
+
+    rank, added = len(shape), len(shape) - operand.dim()
+    own_dims = {dim: dim - added for dim in range(added, rank) if operand.shape[dim - added] == shape[dim]}
+    wanted = renumbered(placements, rank, own_dims)
+    whole: DTensor = operand
+    if not is_dtensor(operand):
+        whole = from_local(operand, mesh, replicated(mesh), operand.shape)
+    if list(whole.placements) != wanted:
+        _check_can_redistribute(mesh, wanted, operand.shape)
+        whole = whole.redistribute(mesh, wanted)
+    # Where it is broadcast along a sharded dimension, each rank gets only a part of its gradient.
+    gradient_placements = [
+        own if sharded_dim(placement, rank) in (None, *own_dims) else Partial()
+        for placement, own in zip(placements, wanted, strict=True)
+    ]
+    local: Tensor = whole.to_local(grad_placements=gradient_placements)
+    return local
+
+
+def _check_can_redistribute(mesh: Mesh, placements: Sequence[Placement], shape: torch.Size) -> None:
+    dims = [sharded_dim(placement, len(shape)) for placement in placements]
+    for placement, dim in zip(placements, dims, strict=True):
+        if not (MISPLACES_STRIDED_SHARDS and hasattr(placement, "split_factor")) or dim is None:
+            continue
+        if shape[dim] % prod(mesh.size(axis) for axis, own in enumerate(dims) if own == dim):
+            raise ValueError(
+                f"dim {dim} is sharded twice and unevenly, which this torch may redistribute wrongly; "
+                "give where and weights the input's placements, or upgrade to torch 2.13"
+            )
+
+
+def target_of(out: Tensor, mesh: Mesh = None, placements: Sequence[Placement] = ()) -> Tensor:
+    """Return the plain tensor that a result with these placements is written to, once it is known to fit."""
+    is_replicated = all(placement.is_replicate() for placement in placements)
+    given: DTensor = out
+    if not is_dtensor(out):
+        fits = is_replicated
+    elif is_replicated:
+        fits = is_whole(out)
+    else:
+        fits = given.device_mesh == mesh and list(given.placements) == list(placements)
+    if not fits:
+        wanted = (
+            "plain or replicated" if is_replicated else f"a DTensor on the input's mesh, placed {placements}"
+        )
+        raise ValueError(f"out must be {wanted}, as the result is; call without out and redistribute")
+    with torch.no_grad():
+        target = local_of(out)
+    if type(target) in PLAIN_TYPES:
+        memory.check_out(target)
+    return target

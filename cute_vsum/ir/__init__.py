@@ -1,0 +1,1 @@
+"""A reduction as a value, and its parts. Standard library only."""

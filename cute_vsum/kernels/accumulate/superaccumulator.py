@@ -1,0 +1,167 @@
+"""The accumulators that lose nothing. docs/exact.md says why.
+
+Each thread owns a column of cells in shared memory, `max_threads` apart. While it adds, they are float64
+bins or integer limbs. `settle` leaves either as `spec.partial_words`: for each channel, the limbs of
+`spec.limbs` and the two infinity flags. Plain arithmetic, so the tests also run it on the host.
+"""
+
+import struct
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Constexpr, Float32, Float64, Int32, Int64, Uint32, cute, select_
+
+from cute_vsum.kernels.accumulate import terms
+from cute_vsum.kernels.accumulate.terms import Product
+from cute_vsum.kernels.load.vectors import Vector
+from cute_vsum.kernels.primitives import limbs, memory
+from cute_vsum.plan.spec import KernelSpec
+from cute_vsum.plan.superaccumulator import BIN_BITS, BINS, LIMB_BITS, LOWEST_BIN_EXPONENT, LOWEST_EXPONENT
+
+
+class Column(NamedTuple):
+    cells: cute.Pointer
+    specials: tuple[Float64, ...]  # for each channel's limbs: finite until an infinity or a NaN is added
+
+
+def allocate(spec: KernelSpec) -> cute.Pointer:
+    """Return the first thread's column. The others lie beside it."""
+    return memory.shared_array(Int64, spec.cell_rows * spec.max_threads)
+
+
+def start(spec: KernelSpec) -> Column:
+    return start_at(spec, allocate(spec) + cute.arch.thread_idx()[0])
+
+
+def start_at(spec: KernelSpec, cells: cute.Pointer) -> Column:
+    for channel in range(spec.problem.channels):
+        if spec.accumulator == "bins":
+            for index in range(BINS):
+                _channel(spec, cells, channel)[index * spec.max_threads] = Int64(_bin_origin(index))
+        else:
+            _clear_limbs(spec, _channel(spec, cells, channel))
+    return Column(cells, tuple(Float64(0) for _ in range(spec.problem.channels)))
+
+
+def add(spec: KernelSpec, column: Column, vector: Vector) -> Column:
+    specials = list(column.specials)
+    for channel, products in enumerate(terms.products(spec, vector)[0]):
+        cells = _channel(spec, column.cells, channel)
+        for product in products:
+            if spec.accumulator == "bins":
+                _add_to_bin(spec, cells, product[0].widened(Float32))
+                continue
+            for piece in terms.exact_pieces(product):
+                _add_to_limbs(spec, cells, piece)
+            if not spec.problem.term.is_integer:
+                specials[channel] += scaled_down(product)
+    return Column(column.cells, tuple(specials))
+
+
+def settle(spec: KernelSpec, column: Column) -> Column:
+    """Pass the carries up, so that a limb can be added to those of 2**31 other threads."""
+    infinity = Float64(float("inf"))
+    for channel, special in enumerate(column.specials):
+        cells = _channel(spec, column.cells, channel)
+        settled = column.cells + channel * spec.channel_words * spec.max_threads
+        if spec.accumulator == "bins":
+            special = cells[(BINS - 1) * spec.max_threads].bitcast(Float64)
+            _settle_bins(spec, cells, settled, special)
+        else:
+            _settle_limbs(spec, cells)
+        flags = settled + len(spec.limbs) * spec.max_threads
+        flags[0] = 1 - Int64(special < infinity)
+        flags[spec.max_threads] = 1 - Int64(special > -infinity)
+    return column
+
+
+def make_room(spec: KernelSpec, column: Column) -> None:
+    """Pass the limbs' carries up, so that they can take as many additions again."""
+    for channel in range(spec.problem.channels):
+        _settle_limbs(spec, _channel(spec, column.cells, channel))
+
+
+def add_settled(spec: KernelSpec, column: Column, channel: int, value: Float64) -> None:
+    """Add a finite sum of terms to a settled column, in pieces of one digit."""
+    cells = column.cells + channel * spec.channel_words * spec.max_threads
+    mantissa, position = _mantissa_and_position(value)
+    position -= LIMB_BITS * spec.limbs.start
+    mantissa >>= Int64(cutlass.min(cutlass.max(-position, 0), 63))  # the bits below the lowest limb are zeros
+    position = cutlass.max(position, 0)
+    shift = position & (LIMB_BITS - 1)
+    pieces = Int64(Uint32(mantissa) << Uint32(shift)), *limbs.split(mantissa >> Int64(LIMB_BITS - shift))
+    for step, piece in enumerate(pieces):
+        cell = cells + ((position >> 5) + step) * spec.max_threads
+        cell[0] = cell[0] + piece
+
+
+def scaled_down(product: Product) -> Float64:
+    """Return the product, made so small that finite ones cannot add up to an infinity."""
+    value = Float64(2.0**-64)
+    for factor in product:
+        value *= factor.widened(Float64)
+    return value
+
+
+def in_two_limbs(spec: KernelSpec, value: Float64) -> tuple[Int32, Int64, Int64]:
+    """Return a row of `spec.limbs`, and what the value adds to it and to the next."""
+    mantissa, position = _mantissa_and_position(value)
+    shift = position & (LIMB_BITS - 1)
+    row = (position >> 5) - spec.limbs.start
+    if spec.limbs.start > 0:  # zeros and infinities fall outside the rows in use
+        row = cutlass.min(cutlass.max(row, 0), len(spec.limbs) - 2)
+    return row, Int64(Uint32(mantissa) << Uint32(shift)), mantissa >> Int64(LIMB_BITS - shift)
+
+
+def _channel(spec: KernelSpec, cells: cute.Pointer, channel: int) -> cute.Pointer:
+    return cells + channel * (spec.cell_rows // spec.problem.channels) * spec.max_threads
+
+
+def _bin_origin(index: int) -> int:
+    """Return the bits of an empty bin: 1.5 * 2**52 units, from where the bits count in whole units."""
+    origin = 1.5 * 2.0 ** (52 + LOWEST_BIN_EXPONENT + BIN_BITS * index)
+    return struct.unpack("q", struct.pack("d", origin))[0]
+
+
+def _add_to_bin(spec: KernelSpec, cells: cute.Pointer, value: Float32) -> None:
+    cell = cells + Int32((value.bitcast(Uint32) >> 27) & (BINS - 1)) * spec.max_threads
+    cell[0] = (cell[0].bitcast(Float64) + Float64(value)).bitcast(Int64)
+
+
+def _settle_bins(spec: KernelSpec, cells: cute.Pointer, settled: cute.Pointer, top_bin: Float64) -> None:
+    units = [cells[index * spec.max_threads] - Int64(_bin_origin(index)) for index in range(BINS)]
+    units[-1] = Int64(select_(abs(top_bin) < Float64(float("inf")), units[-1], Int64(0)))
+    carry = Int64(0)
+    for row, (even, odd) in enumerate(zip(units[::2], units[1::2], strict=True)):
+        settled[row * spec.max_threads], carry = limbs.split(carry + even + Int64(Uint32(odd) << BIN_BITS))
+        carry += odd >> BIN_BITS
+    for row in range(BINS // 2, len(spec.limbs)):
+        settled[row * spec.max_threads], carry = limbs.split(carry)
+
+
+@cute.jit
+def _clear_limbs(spec: Constexpr[KernelSpec], cells: cute.Pointer) -> None:
+    for row in cutlass.range(len(spec.limbs), unroll=4):
+        cells[row * spec.max_threads] = Int64(0)
+
+
+def _mantissa_and_position(value: Float64) -> tuple[Int64, Int32]:
+    """Return the signed mantissa, and the place of its last bit among all limbs' bits."""
+    bits = value.bitcast(Int64)
+    exponent = Int32(bits >> 52) & 0x7FF
+    mantissa = (bits & Int64(2**52 - 1)) | (Int64(cutlass.min(exponent, 1)) << 52)
+    return Int64(select_(bits < 0, -mantissa, mantissa)), cutlass.max(exponent, 1) - 1075 - LOWEST_EXPONENT
+
+
+def _add_to_limbs(spec: KernelSpec, cells: cute.Pointer, value: Float64) -> None:
+    row, low, high = in_two_limbs(spec, value)
+    cell = cells + row * spec.max_threads
+    cell[0], cell[spec.max_threads] = cell[0] + low, cell[spec.max_threads] + high
+
+
+@cute.jit
+def _settle_limbs(spec: Constexpr[KernelSpec], cells: cute.Pointer) -> None:
+    carry = Int64(0)
+    for row in cutlass.range(len(spec.limbs), unroll=4):
+        digit, carry = limbs.split(carry + cells[row * spec.max_threads])
+        cells[row * spec.max_threads] = digit

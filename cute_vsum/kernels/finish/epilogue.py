@@ -1,0 +1,205 @@
+"""Takes an output's unrounded totals: applies the signs and the sink, rounds once, and stores."""
+
+from functools import reduce
+from itertools import product
+from operator import or_
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Boolean, Constexpr, Float32, Float64, Int64, Uint64, cute, select_
+
+from cute_vsum.ir import dtypes
+from cute_vsum.ir.dtypes import TYPES
+from cute_vsum.kernels.finish import repair
+from cute_vsum.kernels.primitives import limbs, memory, rounding
+from cute_vsum.kernels.primitives.limbs import Leading
+from cute_vsum.kernels.primitives.memory import Words
+from cute_vsum.plan.spec import VECTOR_BYTES, KernelSpec
+
+Bounds = list[tuple[Any, ...]]  # for each channel, its total or two values that it lies between
+
+DIVISOR_TOLERANCE = 2.0**-32  # an exact mean's gradient uses the divisor's upper bound
+
+
+class Target(NamedTuple):
+    out: Int64
+    divisors: Int64  # laid out like `out`; null unless a gradient needs them
+    workspace: Int64
+    count: Float64  # terms for each output
+    empty: Float64  # the mean of nothing
+
+
+class Outcome(NamedTuple):
+    values: list[Any]  # each part of the result, ready to be rounded
+    divisor: Float64 | None
+
+
+class Result(NamedTuple):
+    bits: list[Any]  # of each part
+    divisor: Float64 | None
+    undecided: Boolean
+
+
+@cute.jit
+def results_of_bounds(spec: Constexpr[KernelSpec], outputs: list[Bounds], target: Target) -> list[Result]:
+    results = [_result_of_upper_bounds(spec, bounds, target) for bounds in outputs]
+    if cutlass.const_expr(spec.is_bounds):
+        if _any_differ(outputs):  # seldom, as most sums lose no bit
+            results = [
+                _checked(spec, results[index], outputs[index], target) for index in range(len(outputs))
+            ]
+    return results
+
+
+def _result_of_upper_bounds(spec: KernelSpec, bounds: Bounds, target: Target) -> Result:
+    outcome = _outcome(spec, [channel[-1] for channel in bounds], target)
+    return Result(_round(spec, outcome), outcome.divisor, Boolean(False))
+
+
+def _any_differ(outputs: list[Bounds]) -> Boolean:
+    return reduce(or_, (cutlass.not_(low == high) for bounds in outputs for low, high in bounds))
+
+
+def _checked(spec: KernelSpec, result: Result, bounds: Bounds, target: Target) -> Result:
+    """Every sink is monotonic in a total and in a divisor of one sign, so the corners bound the result."""
+    parts, undecided = spec.problem.parts, _is_doubtful(spec, bounds)
+    *corners, _ = product(zip(*bounds[:parts], strict=True), *bounds[parts:])
+    for totals, *divisor in corners:
+        corner = _round(spec, _outcome(spec, [*totals, *divisor], target))
+        for own, other in zip(result.bits, corner, strict=True):
+            undecided |= own != other
+    first, *others = result.bits
+    if spec.fallback is None:
+        first = first.dtype(select_(undecided, _mark(spec), first))
+    return Result([first, *others], result.divisor, undecided)
+
+
+def result_of_limbs(spec: KernelSpec, totals: list[Leading], target: Target) -> Result:
+    problem = spec.problem
+    outcome = _outcome(spec, [limbs.value_of(total, problem.intermediate) for total in totals], target)
+    if problem.divides_exactly:
+        outcome = _refined_mean(spec, totals, target, outcome)
+    return Result(_round(spec, outcome), outcome.divisor, Boolean(False))
+
+
+def store(
+    spec: KernelSpec, results: list[Result], target: Target, output: Int64, stride: Int64 | int = 1
+) -> Boolean:
+    """Store the results of one output, or of a vector of them. Tell whether any is undecided."""
+    is_complex = dtypes.is_complex(spec.problem.result)
+    scalars = [[*result.bits, result.bits[0].dtype(0)][: 1 + is_complex] for result in results]
+    size = len(results) * TYPES[spec.problem.result].size
+    if len(results) > 1 and size >= 4:
+        _store_vector(spec, scalars, target, output, stride, min(size, VECTOR_BYTES))
+    else:
+        _store_apart(spec, scalars, target, output, stride)
+    if spec.problem.has_divisors:
+        dtype = Float32 if spec.problem.divisor == "float32" else Float64
+        for item, result in enumerate(results):
+            cell = memory.pointer(dtype, target.divisors) + (output + item * stride)
+            _store_if(target.divisors != 0, cell, dtype(result.divisor))
+    undecided = reduce(or_, (result.undecided for result in results))
+    if spec.is_bounds and spec.fallback is None:
+        repair.ask(target.workspace, undecided)
+    return undecided
+
+
+def peek(spec: KernelSpec, target: Target, output: Int64, present: Boolean) -> Words:
+    """Start to load a stored result, for `is_marked`."""
+    address = _result_pointer(spec, target, output).toint()
+    return memory.load_words(address, TYPES[spec.problem.result_scalar].size, present, False)
+
+
+def is_marked(spec: KernelSpec, words: Words) -> Boolean:
+    bits = Uint64(words[0]) if len(words) == 1 else (Uint64(words[1]) << 32) | Uint64(words[0])
+    return bits == Uint64(_mark(spec))
+
+
+def _outcome(spec: KernelSpec, totals: list[Any], target: Target) -> Outcome:
+    problem = spec.problem
+    signed = zip(totals, problem.negated_channels, strict=True)
+    # A subtraction keeps a zero positive.
+    totals = [total.dtype(0) - total if negated else total for total, negated in signed]
+    if problem.sink == "root":
+        root = cute.math.sqrt(Float64(totals[0]))
+        return Outcome([root], root)
+    if problem.sink == "mean":
+        divisor = Float64(totals[-1]) if problem.sums_divisor else target.count
+        means = [Float64(total) / divisor + 0.0 for total in totals[: problem.parts]]
+        empties = (target.empty, Float64(0))
+        values = [
+            Float64(select_(divisor == 0, empty, mean)) for mean, empty in zip(means, empties, strict=False)
+        ]
+        return Outcome(values, divisor if problem.has_divisors else None)
+    return Outcome(totals, None)
+
+
+def _refined_mean(spec: KernelSpec, totals: list[Leading], target: Target, rough: Outcome) -> Outcome:
+    """Two roundings and a division could be more than an ulp off, and the total alone could overflow."""
+    problem = spec.problem
+    signed = zip(totals, problem.negated_channels, strict=True)
+    totals = [total._replace(sign=-total.sign) if negated else total for total, negated in signed]
+    divisor = totals[-1] if problem.sums_divisor else target.count
+    usable = (divisor.special == 0) & (divisor.mantissa != 0) if problem.sums_divisor else divisor != 0
+    values = [
+        Float64(select_(usable & (total.special == 0), limbs.quotient(total, divisor) + 0.0, value))
+        for total, value in zip(totals, rough.values, strict=False)
+    ]
+    return Outcome(values, rough.divisor)
+
+
+def _is_doubtful(spec: KernelSpec, bounds: Bounds) -> Boolean:
+    """Find what agreeing corners do not show: a NaN that is not the input's, or a vague divisor."""
+    doubtful = Boolean(False)
+    if spec.fallback or spec.accumulator == "compensated" or len(spec.problem.term.factors) > 1:
+        for low, _ in bounds:
+            doubtful |= low != low
+    if spec.problem.sums_divisor:
+        low, high = bounds[-1]
+        doubtful |= high - low > DIVISOR_TOLERANCE * abs(high)  # so also if it may be zero
+    return doubtful
+
+
+def _round(spec: KernelSpec, outcome: Outcome) -> list[Any]:
+    return [rounding.result_bits(spec.problem.result_scalar, value, spec.arch) for value in outcome.values]
+
+
+def _mark(spec: KernelSpec) -> Any:
+    """Return a NaN that no result has."""
+    scalar = spec.problem.result_scalar
+    return memory.UNSIGNED[TYPES[scalar].size](rounding.NAN_BITS[scalar] | 1)
+
+
+def _result_pointer(spec: KernelSpec, target: Target, output: Int64) -> cute.Pointer:
+    unsigned = memory.UNSIGNED[TYPES[spec.problem.result_scalar].size]
+    return memory.pointer(unsigned, target.out + output * TYPES[spec.problem.result].size)
+
+
+@cute.jit
+def _store_vector(
+    spec: Constexpr[KernelSpec],
+    scalars: list[list[Any]],
+    target: Target,
+    output: Int64,
+    stride: Int64,
+    alignment: Constexpr[int],
+) -> None:
+    address = _result_pointer(spec, target, output).toint()
+    if (stride == 1) & ((address & (alignment - 1)) == 0):
+        memory.store_packed(address, [scalar for parts in scalars for scalar in parts])
+    else:
+        _store_apart(spec, scalars, target, output, stride)
+
+
+def _store_apart(
+    spec: KernelSpec, scalars: list[list[Any]], target: Target, output: Int64, stride: Any
+) -> None:
+    for item, parts in enumerate(scalars):
+        for part, bits in enumerate(parts):
+            _result_pointer(spec, target, output + item * stride)[part] = bits
+
+
+@cute.jit
+def _store_if(wanted: Boolean, cell: cute.Pointer, value: Any) -> None:
+    if wanted:
+        cell[0] = value

@@ -1,0 +1,64 @@
+"""Reads the same few positions of every operand. A vector's items are the same however it is read."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from cutlass import Boolean, Int64, cute
+
+from cute_vsum.ir.dtypes import TYPES
+from cute_vsum.kernels.primitives import elements, memory
+from cute_vsum.kernels.primitives.memory import Words
+from cute_vsum.plan.spec import KernelSpec
+
+Addresses = tuple[Int64, ...]  # or strides in bytes: one for each operand
+Sizes = tuple[Int64, ...]  # as `plan.spec.Step` says
+
+
+class Vector(NamedTuple):
+    """Bits that are not decoded yet. An absent vector is all zeros, which no sum can see."""
+
+    present: Boolean
+    loads: tuple[list[Words], ...]  # each operand's
+
+
+# Adds a vector of `spec.items` positions to an accumulator's state, and returns the new state.
+Add = Callable[[KernelSpec, Any, Vector], Any]
+
+
+def read(
+    spec: KernelSpec, addresses: Addresses, item_strides: Sequence[Any], present: Boolean, streaming: bool
+) -> Vector:
+    loads = []
+    for reader, size, address, stride in zip(
+        spec.readers, spec.operand_bytes, addresses, item_strides, strict=True
+    ):
+        if reader == "scalars":
+            places = [address + item * stride for item in range(spec.items)]
+            loads.append([memory.load_words(place, size, present, False) for place in places])
+        elif reader == "same" or spec.items == 1:  # not streamed: other threads want the rest of the line
+            loads.append([memory.load_words(address, size, present, False)])
+        else:
+            loads.append([memory.load_words(address, size * spec.items, present, streaming)])
+    return Vector(present, tuple(loads))
+
+
+def add_batch(spec: KernelSpec, add: Add, state: Any, vectors: list[Vector]) -> Any:
+    """Add vectors whose loads are all in flight. The whole warp must call this."""
+    cute.arch.sync_warp()  # keeps ptxas from delaying the later loads to save registers
+    for vector in vectors:
+        state = add(spec, state, vector)
+    return state
+
+
+def items_of(spec: KernelSpec, vector: Vector, operand: int) -> list[list[Any]]:
+    """Return the scalars of each item: one, or a complex number's two."""
+    element = TYPES[spec.problem.term.operands[operand]]
+    parts = element.size // TYPES[element.scalar].size
+    count = parts * (spec.items if spec.readers[operand] == "vector" else 1)
+    scalars = [
+        scalar
+        for words in vector.loads[operand]
+        for scalar in elements.decode(element.scalar, words, count, spec.arch)
+    ]
+    items = [scalars[first : first + parts] for first in range(0, len(scalars), parts)]
+    return items * spec.items if spec.readers[operand] == "same" else items
