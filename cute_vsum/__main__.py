@@ -11,9 +11,9 @@ from tqdm import tqdm
 from cute_vsum.api import mean, norm, reduce
 from cute_vsum.device.report import describe
 from cute_vsum.exact_sum import ExactSum
+from cute_vsum.ir.reduction import PRECISIONS
 from cute_vsum.jit import disk, toolchain
 from cute_vsum.runtime.checks import DTYPES
-from cute_vsum.runtime.options import PRECISIONS
 
 FAST_FLOAT64 = ((8, 0), (9, 0), (10, 0))  # compute capabilities; docs/performance.md has the estimate
 

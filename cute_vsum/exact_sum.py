@@ -6,10 +6,10 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 
-from cute_vsum import distributed
+from cute_vsum import distributed, runtime
+from cute_vsum.ir import Reduction, Transform
 from cute_vsum.ops import exact_states
-from cute_vsum.runtime import checks, lists, states, stored_state
-from cute_vsum.runtime.options import Options, Transform
+from cute_vsum.runtime import checks, states, stored_state
 from cute_vsum.support import torch_private
 
 Device = torch.device | str | int
@@ -42,16 +42,18 @@ class ExactSum:
 
         The options are those of `reduce`, and apply to each tensor. If it fails, nothing was added.
         """
-        options = exact_states.options_for(transform, ignore_nan, weights, where)
-        if known := lists.find(options, tensors, self._state):  # such tensors have passed the checks
-            known.run(tensors, self._state)
+        reduction, others = exact_states.adding(weights, where, transform, ignore_nan)
+        if not others and (call := runtime.find(reduction, tensors, self._state, None)):
+            call.run(tensors, self._state)  # such tensors have passed the checks
         elif tensors:
             _check_untraced()
-            self._check(options, tensors, [operand for operand in (weights, where) if operand is not None])
-            exact_states.add(self._state, tensors, weights, where, transform, ignore_nan)
+            self._check(reduction, tensors, others)
+            exact_states.add(self._state, reduction, tensors, others)
         return self
 
-    def _check(self, options: Options, tensors: Sequence[torch.Tensor], others: list[torch.Tensor]) -> None:
+    def _check(
+        self, reduction: Reduction, tensors: Sequence[torch.Tensor], others: list[torch.Tensor]
+    ) -> None:
         if distributed.has_dtensor([*tensors, *others]):
             raise TypeError(
                 "an ExactSum holds one rank's total, and takes no DTensor; add its .to_local() and call "
@@ -68,7 +70,7 @@ class ExactSum:
                     "move either with .to(), or add it to an ExactSum there and merge that"
                 )
             if others:
-                checks.resolve(options, [tensor, *others], None)
+                checks.resolve(reduction, [tensor, *others], None, None)
 
     def reset(self) -> Self:
         """Start again from zero."""

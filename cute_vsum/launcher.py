@@ -4,24 +4,17 @@ from array import array
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache, partial
+from typing import Any
 
 import torch
 
 from cute_vsum import jit
 from cute_vsum.device.card import card_of
 from cute_vsum.device.workspace import Workspace, workspace_for
-from cute_vsum.ir.problem import Problem
-from cute_vsum.plan.groups import (
-    GroupedSum,
-    GroupPlanner,
-    Labels,
-    Passes,
-    ScatterClass,
-    node_words,
-)
-from cute_vsum.plan.layout import Axis
-from cute_vsum.plan.planner import Class, Planner, Sizes
-from cute_vsum.plan.segments import SegmentClass
+from cute_vsum.ir import Problem
+from cute_vsum.plan.arguments import SegmentSizes, SortSizes
+from cute_vsum.plan.groups import GroupedSum, GroupPlanner, Labels, node_words
+from cute_vsum.plan.planner import Planner, Sizes
 from cute_vsum.plan.sort import plan_sort
 from cute_vsum.plan.spec import UPLOAD_WORDS, VECTOR_BYTES, KernelSpec, Plan, Step
 from cute_vsum.support import torch_private
@@ -29,7 +22,7 @@ from cute_vsum.support.torch_private import current_device, current_stream
 
 MAX_KEPT_JOBS = 64  # by one launcher for groups
 
-Addresses = tuple[int, ...]
+Values = Sequence[Any]  # some of a compiled function's arguments
 
 
 class Launch:
@@ -37,14 +30,14 @@ class Launch:
 
     __slots__ = ("_among_devices", "_functions", "_index", "_workspace_words", "plan")
 
-    def __init__(self, plan: Plan, index: int, leading: Sequence[float] = ()) -> None:
+    def __init__(self, plan: Plan, index: int) -> None:
         self.plan = plan
-        self._functions = [partial(jit.function_for(step.spec), *leading, *step.tile) for step in plan]
+        self._functions = [partial(jit.function_for(step.spec), *step.tile) for step in plan]
         self._workspace_words = max(step.workspace_words for step in plan)
         self._index, self._among_devices = index, torch.cuda.device_count() > 1
 
-    def run(self, arguments: tuple[int, ...]) -> None:
-        """Take the addresses and the sizes that `plan.spec.Step` lists."""
+    def run(self, arguments: Values) -> None:
+        """Take the data, the sizes and the axes of `plan.arguments.Arguments`."""
         index = self._index
         if self._among_devices and current_device() != index:
             with torch.cuda.device(index):
@@ -61,115 +54,86 @@ class Launch:
             raise _launch_error(error, workspace) from error
 
 
-class Launcher:
-    """Keeps one problem's launches, with grids sized for one device. The classes of sizes are few."""
+class Launches(dict[Any, Launch]):
+    """One problem's launches on one device, by the planner's classes of sizes, which are few."""
 
-    def __init__(self, problem: Problem, accumulator: str, strategy: str, empty: float, index: int) -> None:
-        self.planner = Planner(problem, accumulator, strategy, card_of(index))
-        self._leading = (empty,) if problem.sink == "mean" else ()
-        self._index = index
-        self._launches: dict[Class, Launch] = {}
+    def __init__(self, planner: Any, index: int) -> None:
+        self.planner, self._index = planner, index
 
-    def prepare(
-        self,
-        kept: list[Axis],
-        summed: list[Axis],
-        outputs: int,
-        count: int,
-        addresses: Sequence[int],
-        is_total: bool,
-    ) -> tuple[Launch, Sizes]:
-        kind, sizes = self.planner.classify(kept, summed, outputs, count, addresses, is_total)
-        return self._launches.get(kind) or self._add(kind), sizes
+    def __missing__(self, kind: Any) -> Launch:
+        return self.setdefault(kind, Launch(self.planner.plan(kind), self._index))
 
-    def prepare_rows(
-        self, outputs: int, count: int, addresses: Sequence[int], is_total: bool
-    ) -> tuple[Launch, Sizes]:
-        kind, sizes = self.planner.classify_rows(outputs, count, addresses, is_total)
-        return self._launches.get(kind) or self._add(kind), sizes
+
+class Launcher(Launches):
+    def __init__(self, planner: Planner, index: int) -> None:
+        super().__init__(planner, index)
+        self.classify, self.classify_rows = planner.classify, planner.classify_rows
 
     def sum_list(
-        self, directory: "array[int]", entries: int, count: int, each: bool, targets: tuple[int, ...]
+        self, directory: "array[int]", entries: int, count: int, each: bool, targets: Values
     ) -> None:
         """Sum the stretches in a host copy of a directory, as `plan.grids.ListTile` describes it."""
         kind, sizes = self.planner.classify_list(each, entries, count)
-        launch = self._launches.get(kind) or self._add(kind)
         directory.frombytes(bytes(8 * (-len(directory) % UPLOAD_WORDS)))
         copy = allocator_for(self._index)((len(directory),), (1,), torch.int64)
         source, target = directory.buffer_info()[0], copy.data_ptr()
         upload = _helper("upload", "int64", self._index)
         for offset in range(0, 8 * len(directory), 8 * UPLOAD_WORDS):
-            upload.run((target + offset, source + offset))
-        launch.run((*targets, target, *sizes))
-
-    def _add(self, kind: Class) -> Launch:
-        return self._launches.setdefault(kind, Launch(self.planner.plan(kind), self._index, self._leading))
+            upload.run((source + offset, target + offset))
+        self[kind].run((target, *targets, *sizes))
 
 
-class GroupsLauncher:
-    """As `Launcher`, for sums by groups. `targets` is the address of the output, then of any divisors."""
+class GroupsLauncher(Launches):
+    """`data` is a `plan.arguments.Data`, flattened."""
 
-    def __init__(self, problem: Problem, accumulator: str, empty: float, index: int) -> None:
-        self.planner = GroupPlanner(Planner(problem, accumulator, "auto", card_of(index)), card_of(index))
-        self.scatters = self.planner.scatters
-        self._leading = (empty,) if problem.sink == "mean" else ()
-        self._index = index
-        self._launches: dict[SegmentClass | ScatterClass, Launch] = {}
+    def __init__(self, planner: GroupPlanner, index: int) -> None:
+        super().__init__(planner, index)
+        self.scatters = planner.scatters
         self._segments = lru_cache(MAX_KEPT_JOBS)(self._prepare_segments)
         self._scatter = lru_cache(MAX_KEPT_JOBS)(self._prepare_scatter)
 
     def sum_segments(
-        self,
-        job: GroupedSum,
-        targets: Addresses,
-        addresses: Addresses,
-        offsets: Labels,
-        order: int | None,
-        follows_sort: bool,
+        self, job: GroupedSum, data: Values, offsets: Labels, order: int, is_fresh: bool
     ) -> None:
-        """`order` is the address of a sorted index's int64 rows, perhaps from the launch just before."""
-        phases = tuple([address % VECTOR_BYTES for address in addresses])
-        launch, words, axes = self._segments(job, offsets.type, order is not None, phases)
+        """`order` is null, or a sorted index's int64 rows: `is_fresh` if the last launch made it."""
+        phases = tuple([address % VECTOR_BYTES for address in data[: len(job.rows) - 2]])  # the operands'
+        launch, words, axes = self._segments(job, offsets.type, order != 0, phases)
         nodes = allocator_for(self._index)((words,), (1,), torch.int64)
-        sizes = offsets.address, offsets.stride, order or 0, nodes.data_ptr(), job.groups, int(follows_sort)
-        launch.run(targets + addresses + sizes + axes)
+        sizes = SegmentSizes(
+            offsets.address, offsets.stride, order, nodes.data_ptr(), job.groups, int(is_fresh)
+        )
+        launch.run((*data, *sizes, *axes))
 
-    def scatter(self, job: GroupedSum, targets: Addresses, addresses: Addresses, index: Labels) -> None:
+    def scatter(self, job: GroupedSum, data: Values, index: Labels) -> None:
         launch, passes, axes = self._scatter(job, index.type, index.negatives)
-        table = allocator_for(self._index)((passes.table_words,), (1,), torch.int64)
-        sizes = index.address, index.stride, job.groups, passes.padded_width
-        planes = table.data_ptr(), passes.table_words, *passes.window, passes.rounds
-        for part in passes.parts:
-            launch.run(targets + addresses + sizes + planes + part + axes)
+        table = allocator_for(self._index)((passes[0].table_words,), (1,), torch.int64)
+        for sizes in passes:
+            sizes = sizes._replace(labels=index.address, label_stride=index.stride, table=table.data_ptr())
+            launch.run((*data, *sizes, *axes))
 
     def _prepare_segments(
-        self, job: GroupedSum, labels: str, is_sorted: bool, phases: Addresses
+        self, job: GroupedSum, labels: str, is_sorted: bool, phases: tuple[int, ...]
     ) -> tuple[Launch, int, Sizes]:
         kind, axes = self.planner.classify_segments(job, labels, is_sorted, phases)
-        launch = self._launch_for(kind)
-        return launch, node_words(launch.plan, job), axes
+        return self[kind], node_words(self[kind].plan, job), axes
 
-    def _prepare_scatter(self, job: GroupedSum, labels: str, negatives: str) -> tuple[Launch, Passes, Sizes]:
+    def _prepare_scatter(self, job: GroupedSum, labels: str, negatives: str) -> tuple[Launch, Any, Sizes]:
         kind, axes = self.planner.classify_scatter(job, labels, negatives)
-        return self._launch_for(kind), self.planner.passes(job), axes
-
-    def _launch_for(self, kind: SegmentClass | ScatterClass) -> Launch:
-        if kind not in self._launches:
-            self._launches[kind] = Launch(self.planner.plan(kind), self._index, self._leading)
-        return self._launches[kind]
+        return self[kind], self.planner.passes(job), axes
 
 
 def sort_index(
     program: str, index: Labels, order: torch.Tensor, offsets: torch.Tensor, copy: torch.Tensor | None = None
 ) -> None:
     """Run one of the programs of `kernels.groups.sort`."""
-    addresses = order.data_ptr(), offsets.data_ptr(), 0 if copy is None else copy.data_ptr(), index.address
-    sizes = index.stride, order.numel(), offsets.numel() - 1
-    _sort_launch(program, index.type, index.negatives, order.get_device()).run(addresses + sizes)
+    copied = 0 if copy is None else copy.data_ptr()
+    sizes = SortSizes(offsets.data_ptr(), copied, index.stride, order.numel(), offsets.numel() - 1)
+    launch = _sort_launch(program, index.type, index.negatives, order.get_device())
+    launch.run((index.address, order.data_ptr(), *sizes))
 
 
-def round_state(state: torch.Tensor, result: str, out: torch.Tensor) -> None:
-    _helper("round_state", result, state.get_device()).run((out.data_ptr(), state.data_ptr()))
+def round_state(state: int, result: str, out: int, index: int) -> None:
+    _helper("round_state", result, index).run((state, out))
 
 
 @cache
@@ -187,8 +151,9 @@ def allocator_for(index: int) -> Callable[[Sequence[int], Sequence[int], torch.d
 
 @cache
 def _helper(program: str, result: str, index: int) -> Launch:
-    """Return a program that takes a target and a source, and needs no plan."""
-    return Launch([Step(KernelSpec(program, card_of(index).arch, Problem(result=result)), (), 0)], index)
+    """Return a program that has one operand and no sizes, and so needs no plan."""
+    spec = KernelSpec(program, card_of(index).arch, Problem(result=result), mapping="none")
+    return Launch([Step(spec, (), 0)], index)
 
 
 @cache

@@ -15,6 +15,7 @@ import torch
 import cute_vsum
 from cute_vsum.bench.timing import measure
 from cute_vsum.ir.problem import Problem
+from cute_vsum.plan.accumulators import FLOAT64
 from cute_vsum.plan.grids import span_grid
 from cute_vsum.plan.planner import Planner
 from cute_vsum.plan.tuning import Card
@@ -42,7 +43,7 @@ print(source[source.index("@cute.kernel") : source.index("@cute.kernel\ndef repa
 
 # %%
 h100 = Card("H100", 90, 132, threads_per_multiprocessor=2048, shared_bytes_per_multiprocessor=228 * 1024)
-planner = Planner(Problem(), "float64", "auto", h100)
+planner = Planner(Problem(), FLOAT64, "auto", h100)
 lengths, grids = [2**power for power in range(10, 27, 2)], []
 for length in lengths:
     kind, _ = planner.classify_rows(outputs=1, count=length, addresses=[0], is_total=True)

@@ -1,21 +1,14 @@
 """Control over what the runtime remembers, so that a test can be cold or warm."""
 
-from cute_vsum.runtime import call, groups, lists, options, recipe
+from cute_vsum.runtime import cache, typed
 
-# A call is kept when it comes for the second time, so the third is the first that is served.
+# A shape gets a call of its own when it comes for the second time, so the third is the first that is served.
 CALLS_TO_WARM = 3
 
 
 def forget():
-    for cache in (
-        call._by_shape,
-        call._by_rank,
-        groups._layouts,
-        lists._calls,
-        recipe._recipes,
-        options._known,
-    ):
-        cache.clear()
+    cache.clear()
+    typed.shared_launcher.cache_clear()
 
 
 def warm(function, *arguments, **options):

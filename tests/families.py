@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from cute_vsum.ir import epilogues
 from tests.plans import grouped_plan, meta, plan_of
 
 
@@ -27,7 +28,7 @@ PEELED = (slice(1, None),)
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 EXACT = {"precision": "exact"}
 ROWS, COLUMNS = {"dim": 1, "dtype": F32}, {"dim": 0, "dtype": F32}
-MEAN = {"sink": "mean", "dtype": F64}
+MEAN = {"epilogue": epilogues.MEAN, "dtype": F64}
 
 FAMILIES = {
     "one block": Family("span vector float64", (1001,), view=PEELED),
@@ -49,7 +50,10 @@ FAMILIES = {
     "complex": Family("span vector float64 single_pass", LONG, torch.complex64, view=PEELED),
     "limbs": Family("span vector limbs single_pass", LONG, F64, EXACT),
     "norm": Family(
-        "span vector float64 single_pass", LONG, BF16, {"transform": "square", "sink": "root", "dtype": F64}
+        "span vector float64 single_pass",
+        LONG,
+        BF16,
+        {"transform": "square", "epilogue": epilogues.ROOT, "dtype": F64},
     ),
     "dot": Family("span vector/vector float64 single_pass", LONG, weights=LONG),
     "exact dot": Family("span vector/vector limbs single_pass", LONG, options=EXACT, weights=LONG),

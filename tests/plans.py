@@ -6,14 +6,16 @@ from unittest import mock
 
 import torch
 
-from cute_vsum.ir.problem import choose_accumulator
+from cute_vsum.ir.mappings import Along, Grouped
+from cute_vsum.ir.reduction import describe
 from cute_vsum.plan import grids, groups
+from cute_vsum.plan.accumulators import choose_accumulator
 from cute_vsum.plan.groups import GroupPlanner
 from cute_vsum.plan.planner import Planner
-from cute_vsum.runtime.call import Call
+from cute_vsum.runtime.checks import NAMES
+from cute_vsum.runtime.dims import DimsLayout
 from cute_vsum.runtime.groups import job_of
-from cute_vsum.runtime.options import Options, dims_of
-from cute_vsum.runtime.recipe import Recipe
+from cute_vsum.runtime.typed import TypedReduction
 from tests.cards import CARDS
 
 
@@ -45,7 +47,11 @@ class Planned(NamedTuple):
 
     def _describe(self, step):
         spec = step.spec
-        words = [spec.mapping, "/".join(spec.readers) if spec.items > 1 else "one by one", spec.accumulator]
+        words = [
+            spec.mapping,
+            "/".join(spec.readers) if spec.items > 1 else "one by one",
+            spec.accumulator.name,
+        ]
         words += [f"or {spec.fallback}"] * bool(spec.fallback)
         words += [spec.finish] * (self.grid(step).splits > 1 or spec.finish in ("alone", "two_pass"))
         return " ".join(words + ["claiming"] * getattr(step.tile, "claiming", 0))
@@ -55,32 +61,34 @@ def meta(shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def planner_for(operands, count, card=CARDS[90], **options):
-    recipe = Recipe(Options(**options), operands, None)
-    accumulator = choose_accumulator(recipe.problem, recipe.options.precision, count)
-    return Planner(recipe.problem, accumulator, recipe.options.strategy, card)
+def typed_for(tensors, dtype=None, **options):
+    return TypedReduction(describe(result=NAMES.get(dtype), **options), tensors, None)
+
+
+def planner_for(tensors, count, card=CARDS[90], **options):
+    typed = typed_for(tensors, **options)
+    accumulator = choose_accumulator(typed.problem, typed.reduction.precision, count)
+    return Planner(typed.problem, accumulator, typed.reduction.strategy, card)
 
 
 def plan_of(x, card=CARDS[90], dim=None, weights=None, where=None, **options):
-    """Take the arguments of `reduce`, and any `sink`. Each storage starts on a cache line."""
+    """Take the arguments of `reduce`, and any others of `describe`. Each storage starts on a cache line."""
     operands = [operand for operand in (x, weights, where) if operand is not None]
-    dims = (dim,) if isinstance(dim, int) else dims_of(dim)
-    options |= {"dim": dims, "weighted": weights is not None, "masked": where is not None}
-    recipe = Recipe(Options(**options), operands, None)
-    call = Call(recipe, operands, None)
-    planner = planner_for(operands, call._count, card, **options)
+    mapping = Along((dim,) if isinstance(dim, int) else dim and tuple(dim))
+    options |= {"mapping": mapping, "weighted": weights is not None, "masked": where is not None}
+    typed = typed_for(operands, **options)
+    layout = DimsLayout(typed, operands, None, None)
+    planner = planner_for(operands, layout.job.terms, card, **options)
     addresses = [operand.storage_offset() * operand.element_size() for operand in operands]
-    kind, sizes = planner.classify(
-        call._kept, call._summed, call._outputs, call._count, addresses, recipe.is_total
-    )
+    kind, sizes = planner.classify(layout.job, addresses)
     return Planned(planner.plan(kind), sizes)
 
 
 def grouped_job(x, size, card=CARDS[90], **options):
     """Return the planner and its description of a sum by groups along dim 0."""
-    planner = GroupPlanner(planner_for([x], len(x), card, dim=(0,), form="groups", **options), card)
-    out = meta((size, *x.shape[1:]))
-    return planner, job_of([x], out.shape, out.stride(), 0)
+    tensors = [x, torch.empty(0, dtype=torch.int64, device=x.device)]
+    planner = GroupPlanner(planner_for(tensors, len(x), card, mapping=Grouped(), **options), card)
+    return planner, job_of([x], size, meta((size, *x.shape[1:])).stride(), 0)
 
 
 def grouped_plan(x, size, by, card=CARDS[90], **options):

@@ -1,4 +1,4 @@
-"""The public functions. Each turns its arguments into options and operands for `interop.route`."""
+"""The public functions. Each describes its sum, and `dispatch` runs it."""
 
 from cute_vsum.api.clip_grad_norm import clip_grad_norm_
 from cute_vsum.api.groups import Groups

@@ -1,32 +1,33 @@
 """Gradient clipping by the global norm."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import partial
+from itertools import compress, repeat
 from math import inf
+from operator import is_
 from types import GeneratorType
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from cute_vsum import distributed
+from cute_vsum import distributed, runtime
+from cute_vsum.api import dispatch, magnitudes
 from cute_vsum.api.arguments import as_list
 from cute_vsum.api.groups import Groups
-from cute_vsum.api.norm import all_as_real
 from cute_vsum.api.reduce import reduce
-from cute_vsum.ops import route
-from cute_vsum.runtime import checks, lists
-from cute_vsum.runtime.options import Options, Precision, list_options, term_of_norm
-from cute_vsum.support import torch_private
+from cute_vsum.ir import Listed, Precision, Reduction, describe, norm_of_order
+from cute_vsum.runtime import checks
+from cute_vsum.support import Tensors, torch_private
 
 EPSILON = 1e-6  # torch's
 SCALABLE = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.complex128, torch.complex64)
 REAL_TYPES = {dtype: dtype.to_real() for dtype in SCALABLE}
 LEAST_HALF = torch.finfo(torch.float16).tiny  # below it, float16 has fewer bits
-MANY = 64  # gradients; the host takes tens of microseconds to check so many
 
-Batches = list[Sequence[Tensor]]  # this rank's elements, in dense tensors of one type and device each
+Batches = list[Tensors]  # this rank's elements, in dense tensors of one type and device each
 
 
 def clip_grad_norm_(
@@ -53,8 +54,7 @@ def clip_grad_norm_(
     max_norm, order = float(max_norm), float(norm_type)
     if order not in (1, 2, inf):
         raise ValueError(f"norm_type must be 1, 2 or inf, not {norm_type!r}; torch's own has the others")
-    transform, sink, precision = term_of_norm(1 if order == inf else order, precision)
-    options = list_options(torch.float64, precision, transform, sink, False)
+    reduction = describe(Listed(), result="float64", **norm_of_order(1 if order == inf else order, precision))
     if group is not None:
         is_exact = precision == "exact" and order != inf
         gradients = distributed.listed_for(group, is_exact, partial(_gradients_of, parameters, is_stage=True))
@@ -62,22 +62,21 @@ def clip_grad_norm_(
         return torch.zeros(())
 
     with torch.no_grad():
-        if order == inf:
-            norm = distributed.largest(group, options, gradients, _dense)
-            batches = _batches_of(gradients)
-        elif group is not None:
-            norm = distributed.run_across(group, options, gradients, None, _dense)
-            batches = _batches_of(gradients)
-        else:
-            norm, batches = _norm(options, gradients)
+        norm, batches = _norm(reduction, gradients, order, group)
         if error_if_nonfinite and not norm.isfinite():
             raise RuntimeError(
                 f"the total norm of order {order} of the gradients is non-finite, so it cannot be clipped; "
                 "set error_if_nonfinite=False to scale them by it anyway"
             )
+        dtype = torch.float32 if group is not None else REAL_TYPES[batches[0][0].dtype]
+        for batch in batches:
+            dtype = torch.promote_types(dtype, REAL_TYPES[batch[0].dtype])
+        if precision == "exact" and order == 1:  # rounding its float64 again could be wrong
+            result = _norm(reduction.replaced(result=checks.NAMES[dtype]), gradients, order, group)[0]
+        else:  # torch would round twice on the way to 16 bits
+            result = norm.to(dtype) if dtype.itemsize > 2 else reduce(norm, dtype=dtype)
         _scale(batches, torch.div(max_norm, norm + EPSILON).clamp_(max=1), foreach is None or foreach)
-        types = [REAL_TYPES[batch[0].dtype] for batch in batches] + [torch.float32] * (group is not None)
-        return _rounded(norm, types)
+        return result
 
 
 def _gradients_of(parameters: Tensor | Iterable[Tensor], is_stage: bool) -> list[Tensor]:
@@ -97,43 +96,41 @@ def _gradients_of(parameters: Tensor | Iterable[Tensor], is_stage: bool) -> list
     return found
 
 
-def _norm(options: Options, gradients: list[Tensor]) -> tuple[Tensor, Batches]:
-    """A long list goes in two parts, so that the GPU sums the first while the host checks the second."""
-    if len(gradients) < MANY or options.precision == "exact" or distributed.has_dtensor(gradients):
-        return _sum(options, gradients)
-    unrooted = list_options(options.dtype, options.precision, options.transform, "total", False)
-    first, batches = _sum(unrooted, gradients[: len(gradients) // 3])
-    second, others = _sum(unrooted, gradients[len(gradients) // 3 :])
-    total = first + second.to(first.device)
-    return total.sqrt_() if options.sink == "root" else total, batches + others
-
-
-def _sum(options: Options, gradients: list[Tensor]) -> tuple[Tensor, Batches]:
-    if known := lists.find(options, gradients, None):
-        return known.run(gradients)[0], known.by_type(gradients)
+def _norm(reduction: Reduction, gradients: list[Tensor], order: float, group: Any) -> tuple[Tensor, Batches]:
+    dense = partial(_dense, order)
+    if order == inf:
+        return distributed.largest(group, gradients, dense), _batches_of(gradients)
+    if group is not None:
+        return distributed.run_across(group, reduction, gradients, None, dense), _batches_of(gradients)
+    call = runtime.find(reduction, gradients, None, None)
+    if call is not None and set(types := [gradient.dtype for gradient in gradients]).issubset(SCALABLE):
+        total = call.run(gradients)[0]
+        return total, [
+            list(compress(gradients, map(is_, types, repeat(dtype)))) for dtype in dict.fromkeys(types)
+        ]
     kinds = distributed.kinds_of(gradients)
     firsts = [kind.local[0] for kind in kinds]
     is_ready = all(
         first.layout == torch.strided and REAL_TYPES.get(first.dtype) == first.dtype for first in firsts
     )
-    dense = gradients if is_ready else _dense(options, gradients)
+    summed = gradients if is_ready else dense(gradients)
     if all(kind.mesh is None and kind.local[0].device == firsts[0].device for kind in kinds):
-        total = route.run_list(options, dense, None)
+        total = dispatch.run(reduction, summed, None)
     else:
-        total = distributed.run_list(options, dense, None, kinds if is_ready else ())
+        total = distributed.run_list(reduction, summed, None, kinds if is_ready else ())
     return total, list(map(_elements_of, kinds))
 
 
-def _dense(options: Options, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Return dense tensors with the gradients' norm."""
+def _dense(order: float, gradients: Tensors) -> Tensors:
+    """Return dense real tensors with the gradients' norm."""
     for dtype in {gradient.dtype for gradient in gradients}:
         if dtype not in SCALABLE:
             raise TypeError(f"a gradient is {dtype}, which torch cannot scale; keep it in 16 bits or more")
     dense = [
         gradient if gradient.layout == torch.strided else _distinct_values(gradient) for gradient in gradients
     ]
-    if options.transform == "square":
-        return all_as_real(options._replace(sink="root"), dense)
+    if order == 2:
+        return magnitudes.as_real(dense)
     return [gradient.abs() if gradient.dtype in checks.COMPLEX else gradient for gradient in dense]
 
 
@@ -150,11 +147,11 @@ def _distinct_values(gradient: Tensor) -> Tensor:
     return reduce(values, by=Groups.from_index(firsts, len(values)))
 
 
-def _batches_of(gradients: Sequence[Tensor]) -> Batches:
+def _batches_of(gradients: Tensors) -> Batches:
     return list(map(_elements_of, distributed.kinds_of(gradients)))
 
 
-def _elements_of(kind: distributed.Kind) -> Sequence[Tensor]:
+def _elements_of(kind: distributed.Kind) -> Tensors:
     if kind.local[0].layout == torch.strided:
         return kind.local
     if not kind.local[0].is_sparse:
@@ -183,11 +180,3 @@ def _steps_of(factor: Tensor, dtype: torch.dtype) -> list[Tensor]:
         return [factor]
     normal = factor.clamp(min=LEAST_HALF)
     return [factor / normal, normal]
-
-
-def _rounded(norm: Tensor, types: list[torch.dtype]) -> Tensor:
-    dtype = types[0]
-    for other in types[1:]:
-        dtype = torch.promote_types(dtype, other)
-    # Torch would round twice on the way to 16 bits.
-    return norm.to(dtype) if dtype.itemsize > 2 else reduce(norm, dtype=dtype)

@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from cute_vsum.api.arguments import Dims, operands_of
-from cute_vsum.api.groups import Groups, grouping_of
-from cute_vsum.ops import route
-from cute_vsum.runtime.options import Precision, Strategy, Transform, dims_of
+from cute_vsum.api.arguments import Dims, key_of
+from cute_vsum.api.dispatch import run_one, run_prepared
+from cute_vsum.api.groups import Groups
+from cute_vsum.ir import Precision, Strategy, Transform
+from cute_vsum.runtime import find
 
 
 def reduce(
@@ -45,13 +46,14 @@ def reduce(
         by: Sum each group of rows along `dim`, which is 0 by default. That dimension stays, with the
             number of groups as its extent.
     """
-    given = dims_of(dim), keepdim, dtype, precision, strategy, transform, ignore_nan
-    if weights is None and where is None and by is None:
-        return route.run(given, (tensor,), out)
-    operands, with_operands = (
-        operands_of(tensor, weights, where),
-        (*given, weights is not None, where is not None),
-    )
-    if by is not None:
-        return route.run_groups(with_operands, grouping_of(by), operands, out)
-    return route.run(with_operands, operands, out)
+    key = None
+    if weights is None and where is None and by is None:  # the commonest call looks itself up, to save time
+        if (dim is not None and type(dim) is not int) or keepdim is not False or ignore_nan is not False:
+            dim = key_of(dim, keepdim, ignore_nan)
+        key = dim, keepdim, dtype, precision, strategy, transform, ignore_nan
+        if call := find(key, (tensor,), out, None):
+            return run_prepared(call, (tensor,), out) if call.requires_grad else call.run((tensor,), out)[0]
+    return run_one(
+        tensor, out, dim, keepdim, where, weights, by, key=key,
+        dtype=dtype, precision=precision, strategy=strategy, transform=transform, ignore_nan=ignore_nan,
+    )  # fmt: skip

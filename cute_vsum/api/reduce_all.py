@@ -5,9 +5,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from cute_vsum.api.arguments import as_list
-from cute_vsum.ops import route
-from cute_vsum.runtime.options import Precision, Transform, list_options
+from cute_vsum.api.arguments import as_list, listed, reduction_of
+from cute_vsum.api.dispatch import run
+from cute_vsum.ir import Precision, Transform
 
 
 def reduce_all(
@@ -25,4 +25,5 @@ def reduce_all(
     No tensors give zero. With `each`, the result is a vector of each tensor's total. The other arguments
     are those of `reduce`. DTensors may be among them, from any meshes; the result is a plain tensor.
     """
-    return route.run_list(list_options(dtype, precision, transform, "total", each), as_list(tensors), out)
+    reduction = reduction_of(listed(each), dtype, precision=precision, transform=transform)
+    return run(reduction, as_list(tensors), out)

@@ -11,7 +11,7 @@ import torch
 from cute_vsum.bench import data
 from cute_vsum.bench.peers import Peer
 from cute_vsum.bench.setting import Setting, ours
-from cute_vsum.runtime.options import PRECISIONS
+from cute_vsum.ir.reduction import PRECISIONS
 
 COUNT = 2**18
 TRIALS = 5

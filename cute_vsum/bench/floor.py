@@ -29,7 +29,7 @@ def floor_candidates(tensor: torch.Tensor) -> dict[str, Callable[[], object]]:
 
 
 def run(launch: Launch, tensor: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-    launch.run((out.data_ptr(), tensor.data_ptr(), tensor.numel()))
+    launch.run((tensor.data_ptr(), out.data_ptr(), tensor.numel()))
     return out
 
 

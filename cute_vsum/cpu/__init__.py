@@ -1,11 +1,10 @@
-"""The same contract for host memory, in numpy. Like the kernels, it takes addresses and axes.
+"""The same contract for CPU tensors, in numpy. Like the kernels, it takes addresses and axes.
 
 numpy stays on the calling thread, whose handling of subnormals we can set, and rounds as IEEE 754 says.
 """
 
 from cute_vsum.cpu.boxes import CpuLauncher
 from cute_vsum.cpu.groups import CpuGroupsLauncher
-from cute_vsum.cpu.states import divide_states, round_state
-from cute_vsum.cpu.sums import Summation
+from cute_vsum.cpu.sums import Summation, divide_states, round_state
 
 __all__ = ["CpuGroupsLauncher", "CpuLauncher", "Summation", "divide_states", "round_state"]

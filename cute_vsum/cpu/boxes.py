@@ -1,35 +1,41 @@
 """Walks the operands in boxes of bounded size, so that no temporary grows with the input."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 from cute_vsum.cpu import limbs, terms
 from cute_vsum.cpu.arrays import Array, view_of
-from cute_vsum.cpu.states import state_at
-from cute_vsum.cpu.sums import BOX_COLUMNS, BOX_ELEMENTS, Chunks, Summation, ieee_arithmetic, store
+from cute_vsum.cpu.sums import (
+    BOX_COLUMNS,
+    BOX_ELEMENTS,
+    Chunks,
+    Summation,
+    ieee_arithmetic,
+    state_at,
+    store,
+    to_store,
+)
 from cute_vsum.plan import layout
-from cute_vsum.plan.layout import Axis
+from cute_vsum.plan.arguments import bind_data
+from cute_vsum.plan.layout import Axis, Job
 from cute_vsum.plan.superaccumulator import carry
 
 
-class CpuLauncher(NamedTuple):
-    summation: Summation
+class CpuLauncher:
+    """As `launcher.Launcher`, where each job is a class of its own."""
 
-    def prepare(
-        self,
-        kept: list[Axis],
-        summed: list[Axis],
-        outputs: int,
-        count: int,
-        addresses: Sequence[int],
-        is_total: bool,
-    ) -> tuple["CpuLaunch", tuple[()]]:
-        return CpuLaunch(*self, kept[::-1], summed[::-1], count), ()
+    def __init__(self, summation: Summation) -> None:
+        self._summation = summation
 
-    def prepare_rows(
-        self, outputs: int, count: int, addresses: Sequence[int], is_total: bool
-    ) -> tuple["CpuLaunch", tuple[()]]:
-        return self.prepare(*layout.rows(outputs, count, len(addresses)), outputs, count, addresses, is_total)
+    def classify(self, job: Job, addresses: Sequence[int]) -> tuple[Job, tuple[()]]:
+        return job, ()
+
+    def classify_rows(self, outputs: int, count: int, addresses: Sequence[int], is_total: bool) -> Any:
+        return layout.rows(outputs, count, len(self._summation.problem.operands), is_total), ()
+
+    def __getitem__(self, job: Job) -> "CpuLaunch":
+        return CpuLaunch(self._summation, job.kept[::-1], job.summed[::-1], job.terms)
 
 
 class CpuLaunch(NamedTuple):
@@ -38,30 +44,26 @@ class CpuLaunch(NamedTuple):
     summed: list[Axis]
     terms_each: int
 
-    def run(self, arguments: tuple[int, ...]) -> None:
-        """Take the addresses that `plan.spec.Step` lists."""
+    def run(self, arguments: Sequence[float]) -> None:
         problem, axes = self.summation.problem, self.kept + self.summed
-        out, *addresses = arguments
-        divisors = addresses.pop(0) if problem.has_divisors else 0
+        data = bind_data(problem, iter(arguments))
         operands = [
             view_of(address, name, [axis[0] for axis in axes], [axis[operand] for axis in axes])
-            for operand, (address, name) in enumerate(zip(addresses, problem.term.operands, strict=True), 1)
+            for operand, (address, name) in enumerate(zip(data.operands, problem.operands, strict=True), 1)
         ]
         shape, strides = [axis[0] for axis in self.kept], [axis[-1] for axis in self.kept]
         # How an output's terms are cut depends on their number alone, which makes rows batch-invariant.
         length = min(self.terms_each, BOX_ELEMENTS // self._side_by_side()) or 1
         most_rows = self.summation.most_rows(self.terms_each, length)
         with ieee_arithmetic():
-            if problem.sink == "state":
-                return self._add_to_state(self._chunks(operands, (), 1, length), out)
+            if not problem.epilogue.rounds:
+                return self._add_to_state(self._chunks(operands, (), 1, length), data.out)
             for box in layout.boxes(shape, most_rows):
-                results = _part(view_of(out, problem.result, shape, strides), box)
-                chunks = self._chunks(operands, box, results.size, length)
-                outcome = self.summation.sum(chunks, results.size, self.terms_each, length)
-                store(results, outcome.values, problem.result)
-                if divisors:
-                    kept = _part(view_of(divisors, problem.divisor, shape, strides), box)
-                    store(kept, [outcome.divisors], problem.divisor)
+                rows = prod(piece.stop - piece.start for piece in box)
+                chunks = self._chunks(operands, box, rows, length)
+                outcome = self.summation.sum(chunks, rows, self.terms_each, length, data.numbers)
+                for address, name, parts in to_store(problem, data, outcome):
+                    store(_part(view_of(address, name, shape, strides), box), parts, name)
 
     def _side_by_side(self) -> int:
         is_columns = self.kept and self.summed and 0 < self.kept[-1][1] < self.summed[-1][1]
@@ -75,7 +77,7 @@ class CpuLaunch(NamedTuple):
     def _add_to_state(self, chunks: Chunks, address: int) -> None:
         (total,) = self.summation.states_of(chunks, 1)
         state = state_at(address)
-        state += limbs.negated(total) if self.summation.problem.negate[0] else total
+        state += limbs.negated(total) if self.summation.problem.negated_channels[0] else total
         carry(state)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from cute_vsum.cpu import limbs, rounding, terms
 from cute_vsum.cpu.arrays import Array
-from cute_vsum.cpu.terms import Product
+from cute_vsum.ir import Product
 from cute_vsum.plan.superaccumulator import carry
 
 HUGE = 2.0**960  # from here on, the constant that splits a row could overflow
@@ -31,7 +31,7 @@ def totals_of(product: Product, result: str) -> Array:
     for first in range(0, len(hard), limbs.MOST_STATES):
         rows = hard[first : first + limbs.MOST_STATES]
         states = limbs.zero(len(rows))
-        add(states, tuple(factor._replace(values=factor.values[rows]) for factor in product))
+        add(states, tuple(factor._replace(value=factor.value[rows]) for factor in product))
         totals[rows] = rounding.value_of(limbs.leading_bits(states), result)
     return totals
 

@@ -1,13 +1,16 @@
-"""Sums by offsets. Groups of like length are gathered side by side, and a mask hides the padding."""
+"""Sums by offsets. Groups of like length are gathered side by side, and padded."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cute_vsum.cpu import terms
 from cute_vsum.cpu.arrays import Array, view_of
-from cute_vsum.cpu.sums import BOX_COLUMNS, BOX_ELEMENTS, Chunks, Summation, ieee_arithmetic, store
+from cute_vsum.cpu.sums import BOX_COLUMNS, BOX_ELEMENTS, Chunks, Summation, ieee_arithmetic, store, to_store
 from cute_vsum.plan import layout
+from cute_vsum.plan.arguments import Data, bind_data
 from cute_vsum.plan.groups import BAD_INDEX, BAD_OFFSETS, GroupedSum, Labels
 
 
@@ -23,25 +26,17 @@ class Segments(NamedTuple):
 
 class CpuGroupsLauncher:
     def __init__(self, summation: Summation) -> None:
-        self._problem = problem = summation.problem
-        self._padded = summation._replace(problem=problem._replace(term=problem.term._replace(masked=True)))
+        self._problem = summation.problem._replace(lengths="counted")
+        self._summation = summation._replace(problem=self._problem)
 
     def scatters(self, job: GroupedSum) -> bool:
         return False
 
-    def sum_segments(
-        self,
-        job: GroupedSum,
-        targets: tuple[int, ...],
-        addresses: tuple[int, ...],
-        labels: Labels,
-        order: int | None,
-        follows_sort: bool,
-    ) -> None:
+    def sum_segments(self, job: GroupedSum, arguments: Any, labels: Labels, order: int, _: bool) -> None:
         """As `launcher.GroupsLauncher.sum_segments`."""
-        problem, count = self._problem, job.rows[0]
+        problem, count, data = self._problem, job.rows[0], bind_data(self._problem, iter(arguments))
         offsets = view_of(labels.address, labels.type, (job.groups + 1,), (labels.stride,)).astype(np.int64)
-        if order is not None and offsets[-1] != count:
+        if order and offsets[-1] != count:
             raise IndexError(f"{BAD_INDEX}; size is {job.groups}")
         lengths = np.diff(offsets)
         if offsets.min() < 0 or offsets.max() > count or (lengths < 0).any():
@@ -53,37 +48,33 @@ class CpuGroupsLauncher:
         shape = [axis[0] for axis in axes]
         operands = [
             view_of(address, name, shape, [axis[operand] for axis in axes])
-            for operand, (address, name) in enumerate(zip(addresses, problem.term.operands, strict=True), 1)
+            for operand, (address, name) in enumerate(zip(data.operands, problem.operands, strict=True), 1)
         ]
-        written = [
-            (view_of(address, name, [job.groups, *shape[1:]], [axis[-1] for axis in axes]), name)
-            for address, name in zip(targets, (problem.result, problem.divisor), strict=False)
-            if address
-        ]
-        rows = None if order is None else view_of(order, "int64", (count,), (1,))
+        target = partial(view_of, shape=[job.groups, *shape[1:]], strides=[axis[-1] for axis in axes])
+        rows = view_of(order, "int64", (count,), (1,)) if order else None
         classes = np.frexp(np.maximum(lengths - 1, 0))[1]
         with ieee_arithmetic():
             for log_length in np.unique(classes).tolist():
                 groups = np.flatnonzero(classes == log_length)
                 segments = Segments(groups, offsets[groups], lengths[groups], rows)
-                self._sum_class(segments, 2**log_length, operands, written)
+                self._sum_class(segments, 2**log_length, operands, data, target)
 
     def _sum_class(
-        self, segments: Segments, padded: int, operands: list[Array], written: list[tuple[Array, str]]
+        self, segments: Segments, padded: int, operands: list[Array], data: Data, target: Callable[..., Array]
     ) -> None:
         columns = operands[0].shape[1:]
         length = min(padded, BOX_ELEMENTS // min(columns[-1], BOX_COLUMNS))
         for part, *box in layout.boxes(
-            [len(segments.groups), *columns], self._padded.most_rows(padded, length)
+            [len(segments.groups), *columns], self._summation.most_rows(padded, length)
         ):
             chosen, boxed = segments.part(part), [operand[:, *box] for operand in operands]
             shape = len(chosen.groups), *boxed[0].shape[1:]
             chunks = self._chunks(chosen, length, boxed)
-            outcome = self._padded.sum(chunks, int(np.prod(shape)), padded, length)
-            found: list[Any] = [outcome.values, [outcome.divisors]]
-            for (target, name), values in zip(written, found, strict=False):
-                store(results := np.empty(shape, target.dtype), values, name)
-                target[:, *box][chosen.groups] = results
+            outcome = self._summation.sum(chunks, int(np.prod(shape)), padded, length, data.numbers)
+            for address, name, parts in to_store(self._problem, data, outcome):
+                whole = target(address, name)
+                store(results := np.empty(shape, whole.dtype), parts, name)
+                whole[:, *box][chosen.groups] = results
 
     def _chunks(self, segments: Segments, length: int, operands: list[Array]) -> Chunks:
         columns = operands[0].shape[1:]
@@ -95,10 +86,8 @@ class CpuGroupsLauncher:
             parts = [np.zeros((*present.shape, *columns), operand.dtype) for operand in operands]
             for part, operand in zip(parts, operands, strict=True):
                 part[present] = operand[rows]
-            if not self._problem.term.masked:
-                parts.append(
-                    np.broadcast_to(present.reshape(present.shape + (1,) * len(columns)), parts[0].shape)
-                )
-            yield terms.products(
-                self._padded.problem, [np.moveaxis(part, 1, -1).reshape(-1, length) for part in parts]
+            parts.append(
+                np.broadcast_to(present.reshape(present.shape + (1,) * len(columns)), parts[0].shape)
             )
+            *boxes, is_present = (np.moveaxis(part, 1, -1).reshape(-1, length) for part in parts)
+            yield terms.products(self._problem, boxes, is_present)

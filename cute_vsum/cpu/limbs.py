@@ -1,10 +1,9 @@
 """States in the format of `plan.superaccumulator`, one to a row, and their leading bits."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from cute_vsum.cpu.arrays import Array
+from cute_vsum.ir import Leading
 from cute_vsum.plan.superaccumulator import (
     LIMB_BITS,
     LIMBS,
@@ -18,15 +17,6 @@ from cute_vsum.plan.superaccumulator import (
 
 LIMB_MASK = 2**LIMB_BITS - 1
 MOST_STATES = 1024  # at once, as a state is far larger than a short row
-
-
-class Leading(NamedTuple):
-    """Totals as `sign * mantissa * 2**exponent`, or as `special` where that is not zero."""
-
-    sign: Array
-    mantissa: Array  # 59 to 62 bits, rounded to odd; or zero
-    exponent: Array
-    special: Array  # an infinity or NaN
 
 
 def zero(rows: int) -> Array:

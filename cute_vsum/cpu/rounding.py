@@ -3,9 +3,7 @@
 import numpy as np
 
 from cute_vsum.cpu.arrays import Array
-from cute_vsum.cpu.limbs import Leading
-from cute_vsum.cpu.terms import rounding_error
-from cute_vsum.ir import dtypes
+from cute_vsum.ir import Leading, dtypes
 from cute_vsum.plan.superaccumulator import QUOTIENT_BITS, two_sum
 
 
@@ -41,17 +39,32 @@ def value_of(totals: Leading, result: str) -> Array:
     return np.where(totals.special == 0, values, totals.special)
 
 
-def quotient(totals: Leading, divisors: Leading | int) -> Array:
+def quotient(totals: Leading, divisors: Leading | Array) -> Array:
     """Divide finite values as `kernels.primitives.limbs.quotient` does."""
     high, low, exponent = _two_floats(totals)
     if isinstance(divisors, Leading):
         divisor_high, divisor_low, divisor_exponent = _two_floats(divisors)
     else:
-        divisor_high, divisor_low, divisor_exponent = np.array(float(divisors)), np.array(0.0), np.array(0)
+        divisor_high, divisor_low, divisor_exponent = divisors, np.array(0.0), np.array(0)
     first = high / divisor_high
     product = first * divisor_high
     remainder = ((high - product) - rounding_error(first, divisor_high, product) + low) - first * divisor_low
     return _scaled(first + remainder / divisor_high, exponent - divisor_exponent)
+
+
+def rounding_error(left: Array, right: Array, product: Array) -> Array:
+    """Return `left * right - product`, exactly and with no fused multiply-add (Dekker)."""
+    (left_high, left_low), (right_high, right_low) = _split(left), _split(right)
+    error: Array = (
+        (left_high * right_high - product) + left_high * right_low + left_low * right_high
+    ) + left_low * right_low
+    return error
+
+
+def _split(values: Array) -> tuple[Array, Array]:
+    scaled = values * (2.0**27 + 1)
+    high = scaled - (scaled - values)
+    return high, values - high
 
 
 def _two_floats(totals: Leading) -> tuple[Array, Array, Array]:

@@ -3,17 +3,17 @@
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from cute_vsum.cpu import epilogue, exact, limbs, rounding, terms
-from cute_vsum.cpu.arrays import Array
-from cute_vsum.cpu.epilogue import Outcome
-from cute_vsum.cpu.terms import Product
-from cute_vsum.ir import dtypes
-from cute_vsum.ir.problem import FIXED_POINT, Problem
+from cute_vsum.cpu import exact, functions, limbs, rounding, terms
+from cute_vsum.cpu.arrays import Array, view_of
+from cute_vsum.ir import Outcome, Problem, Product, dtypes
+from cute_vsum.plan.accumulators import Accumulator
+from cute_vsum.plan.arguments import Data
+from cute_vsum.plan.superaccumulator import STATE_WORDS
 
 BOX_ELEMENTS = 2**16
 BOX_COLUMNS = 128  # where outputs lie side by side in memory, a box takes at least this many
@@ -25,26 +25,25 @@ class Summation(NamedTuple):
     """Each output is a row. Its `count` terms come in chunks of at most `length`."""
 
     problem: Problem
-    accumulator: str
-    empty: float
+    accumulator: Accumulator
 
     def most_rows(self, count: int, length: int) -> int:
         return min(
             BOX_ELEMENTS // length, limbs.MOST_STATES if self._needs_states(count, length) else BOX_ELEMENTS
         )
 
-    def sum(self, chunks: Chunks, rows: int, count: int, length: int) -> Outcome:
-        problem = self.problem
+    def sum(self, chunks: Chunks, rows: int, count: int, length: int, numbers: Sequence[float]) -> Outcome:
+        problem, word = self.problem, self.accumulator.word
         if self._needs_states(count, length):
-            return epilogue.of_states(problem, self.states_of(chunks, rows), count, self.empty)
-        if self.accumulator in FIXED_POINT:
+            totals: list[Any] = list(map(limbs.leading_bits, self.states_of(chunks, rows)))
+        elif self.accumulator.has_cells:
             totals = [exact.totals_of(channel, problem.intermediate) for channel in next(chunks)]
         else:
-            totals = [np.zeros(rows, self.accumulator) for _ in range(problem.channels)]
+            totals = [np.zeros(rows, word) for _ in range(problem.channels)]
             for chunk in chunks:
                 for total, channel in zip(totals, chunk, strict=True):
-                    total += _pairwise_sum(terms.multiplied(channel, self.accumulator))
-        return epilogue.of_totals(problem, totals, count, self.empty)
+                    total += _pairwise_sum(terms.multiplied(channel, word))
+        return problem.outcome(functions, totals, np.full(rows, float(count)), numbers)
 
     def states_of(self, chunks: Chunks, rows: int) -> list[Array]:
         states = [limbs.zero(rows) for _ in range(self.problem.channels)]
@@ -54,7 +53,7 @@ class Summation(NamedTuple):
         return states
 
     def _needs_states(self, count: int, length: int) -> bool:
-        return self.accumulator in FIXED_POINT and (length != count or self.problem.divides_exactly)
+        return self.accumulator.has_cells and (length != count or self.problem.divides_exactly)
 
 
 @contextmanager
@@ -67,6 +66,13 @@ def ieee_arithmetic() -> Iterator[None]:
     finally:
         if was_flushing:
             torch.set_flush_denormal(True)
+
+
+def to_store(problem: Problem, data: Data, outcome: Outcome) -> list[tuple[int, str, list[Array]]]:
+    """Return the address, the type and the parts of the result, and of each auxiliary that is asked for."""
+    parts = [outcome.values, *([value] for value in outcome.auxiliaries)]
+    found = zip((data.out, *data.auxiliaries), (problem.result, *problem.auxiliaries), parts, strict=True)
+    return [written for written in found if written[0]]
 
 
 def store(target: Array, values: Sequence[Array | None], name: str) -> None:
@@ -86,3 +92,21 @@ def _pairwise_sum(rows: Array) -> Array:
             folded[:, -1] += rows[:, -1]
         rows = folded
     return rows[:, 0]
+
+
+def round_state(state: int, result: str, out: int) -> None:
+    with ieee_arithmetic():
+        total = rounding.value_of(limbs.leading_bits(state_at(state)), result)
+        store(view_of(out, result, (), ()), [total], result)
+
+
+def divide_states(problem: Problem, states: Array, count: int, numbers: Sequence[float]) -> list[float]:
+    """Return each part of a float64 mean, from the state of each channel."""
+    with ieee_arithmetic():
+        totals = list(map(limbs.leading_bits, states[:, None]))
+        outcome = problem.outcome(functions, totals, np.full(1, float(count)), numbers)
+    return [part.item() for part in outcome.values]
+
+
+def state_at(address: int) -> Array:
+    return view_of(address, "int64", (1, STATE_WORDS), (STATE_WORDS, 1))

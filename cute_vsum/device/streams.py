@@ -1,4 +1,8 @@
-"""Tells streams apart. A new one can get the handle of a destroyed one whose work still runs."""
+"""Tells streams apart, which their handles do not.
+
+A new stream can get the handle of a destroyed one whose work still runs, and each context on a card has a
+default stream of its own.
+"""
 
 from collections.abc import Hashable
 from functools import cache
@@ -6,7 +10,7 @@ from typing import Any
 
 from cute_vsum.support import torch_private
 
-DEFAULT_STREAM = 0  # never destroyed, and never captured
+DEFAULT_STREAM = 0  # never captured
 PER_THREAD_STREAM = 2  # one handle that means a different stream in each thread
 
 
@@ -21,15 +25,20 @@ def id_of(stream: int) -> int | None:
 def current_place(index: int) -> Hashable:
     """Return a key for a device's current stream and any capture on it, or None. Its work runs in order."""
     stream = torch_private.current_stream(index)
-    if stream == DEFAULT_STREAM:
-        return (index,)
-    error, status, capture_id, *_ = _driver().cuStreamGetCaptureInfo(stream)
-    if error:
-        return None
-    if status:  # a capturing stream refuses to give its ID
-        return index, stream, int(capture_id)
+    if stream != DEFAULT_STREAM:
+        error, status, capture_id, *_ = _driver().cuStreamGetCaptureInfo(stream)
+        if error or status:  # a capturing stream refuses to give its ID
+            return None if error else (index, stream, int(capture_id))
     stream_id = id_of(stream)
     return None if stream_id is None else (index, stream_id)
+
+
+def current_context() -> Any:
+    return _driver().cuCtxGetCurrent()[1]
+
+
+def set_context(context: Any) -> None:
+    _driver().cuCtxSetCurrent(context)
 
 
 @cache

@@ -40,12 +40,12 @@ _lock = threading.Lock()
 
 def workspace_for(index: int, stream: int, words: int) -> Workspace:
     """Return at least `words` of workspace for the current device and stream."""
-    stream_id: int | None = -1
-    if stream != streams.DEFAULT_STREAM:
-        if torch.cuda.is_current_stream_capturing():
-            return _with_lock(_zeros(index, words))
-        stream_id = streams.id_of(stream)
-    return _owned.get((index, stream_id)) or _adopt(index, stream_id) or _borrow(index, stream_id, words)
+    if stream != streams.DEFAULT_STREAM and torch.cuda.is_current_stream_capturing():
+        return _with_lock(_zeros(index, words))
+    stream_id = streams.id_of(stream)
+    return (
+        _owned.get((index, stream_id)) or _adopt(index, stream, stream_id) or _borrow(index, stream_id, words)
+    )
 
 
 def buffers() -> list[torch.Tensor]:
@@ -54,8 +54,8 @@ def buffers() -> list[torch.Tensor]:
     return [workspace.buffer for workspace in _owned.values()] + [loan.buffer for loan in loans]
 
 
-def _adopt(index: int, stream_id: int | None) -> Workspace | None:
-    if stream_id is None or (len(_owned) >= MAX_OWNERS and stream_id >= 0):
+def _adopt(index: int, stream: int, stream_id: int | None) -> Workspace | None:
+    if stream_id is None or (len(_owned) >= MAX_OWNERS and stream != streams.DEFAULT_STREAM):
         return None
     return _owned.setdefault((index, stream_id), _with_lock(_lasting_zeros(index, WORKSPACE_WORDS)))
 
@@ -94,9 +94,12 @@ def _zeros(index: int, words: int) -> torch.Tensor:
 def _lasting_zeros(index: int, words: int) -> torch.Tensor:
     # This thread's allocations may be going to a private pool, as when torch.compile warms up a CUDA
     # graph. Such a pool's owner reuses or releases memory that it does not know to be ours.
-    return in_new_thread(partial(_zeros_on, torch.cuda.current_stream(index), words))
+    return in_new_thread(
+        partial(_zeros_on, torch.cuda.current_stream(index), streams.current_context(), words)
+    )
 
 
-def _zeros_on(stream: torch.cuda.Stream, words: int) -> torch.Tensor:
+def _zeros_on(stream: torch.cuda.Stream, context: Any, words: int) -> torch.Tensor:
     with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        streams.set_context(context)  # a new thread starts in the primary one
         return _zeros(stream.device_index, words)

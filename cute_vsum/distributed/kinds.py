@@ -1,14 +1,13 @@
 """Sorts a list by all that decides how a tensor is checked and summed, with one look at each tensor."""
 
 from collections.abc import Sequence
-from itertools import groupby
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from cute_vsum.distributed import shards
 from cute_vsum.distributed.shards import Mesh, Placement
-from cute_vsum.support.torch_private import dtensor_kind, dtensor_local
 
 
 class Kind(NamedTuple):
@@ -20,27 +19,18 @@ class Kind(NamedTuple):
     local: list[Tensor]
 
 
-def kinds_of(tensors: Sequence[Tensor]) -> list[Kind]:
+def kinds_of(tensors: Sequence[Any]) -> list[Kind]:
     """The kinds are in the list's order, and so in the same order on every rank."""
     found: dict[tuple[Any, ...], Kind] = {}
-    start = 0
-    for key, local in _runs(tensors):
-        kind = found.get(key) or found.setdefault(key, Kind(key[0], key[1], [], []))
-        kind.positions.extend(range(start, start + len(local)))
-        kind.local.extend(local)
-        start += len(local)
+    latest, kind = None, None
+    with torch.no_grad():  # where `to_local` takes no time
+        for position, tensor in enumerate(tensors):
+            mesh, placements, own = None, (), tensor
+            if shards.is_dtensor(tensor):
+                mesh, placements, own = tensor.device_mesh, tensor.placements, tensor.to_local()
+            key = mesh, placements, own.device, own.dtype, own.layout, own.is_nested
+            if kind is None or key != latest:  # placements are slow to hash
+                latest, kind = key, found.setdefault(key, Kind(mesh, placements, [], []))
+            kind.positions.append(position)
+            kind.local.append(own)
     return list(found.values())
-
-
-def _runs(tensors: Sequence[Tensor]) -> list[tuple[tuple[Any, ...], list[Tensor]]]:
-    """Return keys, each with the local tensors of some neighbours. Placements are slow to hash."""
-    if not shards.has_dtensor(tensors):
-        return [((None, (), x.device, x.dtype, x.layout, x.is_nested), [x]) for x in tensors]
-    runs = []
-    for _, neighbours in groupby(tensors, type):
-        alike = list(neighbours)
-        if shards.is_dtensor(alike[0]):
-            runs += [(key, list(map(dtensor_local, run))) for key, run in groupby(alike, dtensor_kind)]
-        else:
-            runs += _runs(alike)
-    return runs

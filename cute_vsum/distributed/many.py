@@ -1,51 +1,59 @@
 """Sums over a list that holds DTensors. Every rank gets a plain tensor, and no gradient flows through it."""
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from cute_vsum.distributed import epilogues, ranks, shards, shares, subtotals
+from cute_vsum import runtime
+from cute_vsum.distributed import ranks, shards, shares, subtotals
 from cute_vsum.distributed.kinds import Kind, kinds_of
 from cute_vsum.distributed.shares import Share
-from cute_vsum.ops import operators
-from cute_vsum.runtime import checks, lists, states
-from cute_vsum.runtime.options import Options
+from cute_vsum.ir import ROUND, Listed, Reduction
+from cute_vsum.ops import operator
+from cute_vsum.runtime import checks, memory, states
+from cute_vsum.support import Tensors
 from cute_vsum.support.torch_private import is_watched
 
 
 @ranks.between_graphs
 def run_list(
-    options: Options, tensors: Sequence[Tensor], out: Tensor | None, kinds: Sequence[Kind] = ()
+    reduction: Reduction, tensors: Tensors, out: Tensor | None, kinds: Sequence[Kind] = ()
 ) -> Tensor:
     """Sum tensors of any meshes and devices, whose kinds may be known. Plain ones count as replicated."""
     kinds = kinds or checked_kinds(tensors)
-    dtype = check(options, tensors, kinds, out)
+    dtype, each = check(reduction, tensors, kinds, out), reduction.mapping == Listed(each=True)
     if not tensors:
-        return delivered(torch.zeros(checks.list_shape(options, 0), dtype=dtype), out)
-    options, device = options.resolved(None, dtype), tensors[0].device
+        return delivered(torch.zeros((0,) * each, dtype=dtype), out)
+    reduction, device = reduction.replaced(result=checks.NAMES[dtype]), tensors[0].device
     with torch.no_grad(), shares.all_present(tensors, kinds) as found:
-        if options.form == "each":
-            result = _each(options, dtype, found, device)
+        if each:
+            result = _each(reduction, dtype, found, device)
         elif len(found) == 1 and not found[0].groups:
-            result = _sum_here(options, found[0].tensors)
+            result = _sum_here(reduction, found[0].tensors)
         else:
-            result = _result(options, dtype, *met_subtotals(options, dtype, found, device))
+            exact, rough = met_subtotals(reduction, dtype, found, device)
+            if exact is not None and not len(rough):
+                result = subtotals.of_states(exact, dtype, reduction.epilogue)
+            else:
+                result = subtotals.rounded(joined(exact, rough), dtype, reduction.epilogue)
     return delivered(result, out)
 
 
-def checked_kinds(tensors: Sequence[Tensor]) -> list[Kind]:
+def checked_kinds(tensors: Tensors) -> list[Kind]:
     if not all(issubclass(own, Tensor) for own in set(map(type, tensors))):
         for position, tensor in enumerate(tensors):
             checks.check_tensor(tensor, f"tensors[{position}]")
     return kinds_of(tensors)
 
 
-def check(
-    options: Options, tensors: Sequence[Tensor], kinds: Sequence[Kind], out: Tensor | None
-) -> torch.dtype:
+def check(reduction: Reduction, tensors: Tensors, kinds: Sequence[Kind], out: Tensor | None) -> torch.dtype:
     """Return the result type."""
-    result = checks.check_list(options, tensors, [kind.positions[0] for kind in kinds], out, any_devices=True)
+    firsts = [kind.positions[0] for kind in kinds]
+    result = checks.check_types(reduction, tensors, out, firsts, any_devices=True)
+    checks.check_shapes(reduction, tensors, out, None)
     if checks.needs_derivative(tensors):
         raise RuntimeError(
             "no gradient flows through a list of DTensors or through group, and a tensor requires grad; "
@@ -66,31 +74,25 @@ def delivered(result: Tensor, out: Tensor | None) -> Tensor:
 
 
 def met_subtotals(
-    options: Options, dtype: torch.dtype, found: Sequence[Share], device: torch.device
+    reduction: Reduction, dtype: torch.dtype, found: Sequence[Share], device: torch.device
 ) -> tuple[Tensor | None, Tensor]:
     """Return the states of the shares that need them, if any, and a vector of all ranks' other subtotals."""
-    wide = epilogues.subtotal_type(dtype)
-    exact, rough = None, [torch.empty(0, dtype=wide, device=device)]
+    exact, rough = (
+        None,
+        [torch.empty(0, dtype=subtotals.subtotal_type(dtype, reduction.epilogue), device=device)],
+    )
     for share in found:
-        if states.is_needed(options.precision, dtype, share.tensors[0].dtype):
-            own = _met_states(options, dtype, [share.tensors], share.groups)[0].to(device)
-            if share.counts:
-                exact = own if exact is None else exact + own
-        else:
-            own = _sum_here(options._replace(dtype=wide, sink="total"), share.tensors)
-            own = ranks.gather(own[None], share.groups).to(device)
-            if share.counts:
-                rough.append(own)
+        are_states, met = _met(reduction, dtype, share, [share.tensors])
+        if share.counts and are_states:
+            exact = met[0].to(device) if exact is None else exact + met[0].to(device)
+        elif share.counts:
+            rough.append(met.to(device))
     return exact, torch.cat(rough)
 
 
 def joined(exact: Tensor | None, rough: Tensor) -> Tensor:
     """Return what `met_subtotals` gave as one vector."""
-    return (
-        rough
-        if exact is None
-        else torch.cat([rough, epilogues.of_states(Options(), rough.dtype, exact)[None]])
-    )
+    return rough if exact is None else torch.cat([rough, subtotals.of_states(exact, rough.dtype)[None]])
 
 
 def met_maxima(found: Sequence[Share], device: torch.device) -> Tensor:
@@ -103,25 +105,17 @@ def met_maxima(found: Sequence[Share], device: torch.device) -> Tensor:
     return torch.cat(maxima)
 
 
-def _result(options: Options, dtype: torch.dtype, exact: Tensor | None, rough: Tensor) -> Tensor:
-    if exact is not None and not len(rough):
-        return epilogues.of_states(options, dtype, exact)
-    return epilogues.of_subtotals(joined(exact, rough), dtype, options.sink)
-
-
-def _each(options: Options, dtype: torch.dtype, found: Sequence[Share], device: torch.device) -> Tensor:
+def _each(reduction: Reduction, dtype: torch.dtype, found: Sequence[Share], device: torch.device) -> Tensor:
     by_position: dict[int, Tensor] = {}
     for share in found:
         if not share.groups:
-            results = _sum_here(options, share.tensors)
-        elif states.is_needed(options.precision, dtype, share.tensors[0].dtype):
-            met = _met_states(options, dtype, [[tensor] for tensor in share.tensors], share.groups)
-            results = torch.stack([epilogues.of_states(options, dtype, own) for own in met])
+            results = _sum_here(reduction, share.tensors)
         else:
-            own = _sum_here(
-                options._replace(dtype=epilogues.subtotal_type(dtype), sink="total"), share.tensors
+            are_states, met = _met(reduction, dtype, share, [[tensor] for tensor in share.tensors])
+            finish = partial(
+                subtotals.of_states if are_states else subtotals.rounded, epilogue=reduction.epilogue
             )
-            results = epilogues.of_subtotals(ranks.gather(own[None], share.groups), dtype, options.sink)
+            results = torch.stack([finish(own, dtype) for own in met]) if are_states else finish(met, dtype)
         if len(found) == 1 and share.positions == sorted(share.positions):
             return results
         by_position.update(zip(share.positions, results.to(device).unbind(), strict=True))
@@ -129,18 +123,20 @@ def _each(options: Options, dtype: torch.dtype, found: Sequence[Share], device: 
     return torch.stack(ordered) if ordered else torch.empty(0, dtype=dtype, device=device)
 
 
-def _met_states(
-    options: Options, dtype: torch.dtype, sublists: Sequence[Sequence[Tensor]], groups: ranks.RankGrid
-) -> Tensor:
-    """Return the states of each sublist, added over the ranks."""
-    totals = states.zero(sublists[0][0].device, len(sublists), 1 + dtype.is_complex)
+def _met(reduction: Reduction, dtype: torch.dtype, share: Share, sublists: list[Any]) -> tuple[bool, Tensor]:
+    """Return each sublist's states, added over the ranks; or else every rank's subtotals. Tell which."""
+    wide = subtotals.subtotal_type(dtype, reduction.epilogue)
+    if not states.is_needed(reduction.precision, dtype, share.tensors[0].dtype):
+        own = _sum_here(reduction._replace(result=checks.NAMES[wide], epilogue=ROUND), share.tensors)
+        return False, ranks.gather(own[None], share.groups)
+    totals = states.zero(share.tensors[0].device, len(sublists), 1 + wide.is_complex)
     for targets, tensors in zip(totals, sublists, strict=True):
-        subtotals.add_to_states(targets, options, tensors)
-    ranks.add_states(totals, groups)
-    return totals
+        subtotals.add_to_states(targets, reduction, tensors)
+    ranks.add_states(totals, share.groups)
+    return True, totals
 
 
-def _sum_here(options: Options, tensors: Sequence[Tensor]) -> Tensor:
+def _sum_here(reduction: Reduction, tensors: Tensors) -> Tensor:
     """A shard may be a subclass, such as the result of a collective that has yet to finish."""
-    call = None if is_watched() else lists.prepared(options, tensors, None)
-    return (operators.call(options, tensors) if call is None else call.run(tensors))[0]
+    is_plain = not is_watched() and memory.are_plain(tensors)
+    return (runtime.run(reduction, tensors) if is_plain else operator.call(reduction, tensors))[0]

@@ -1,15 +1,17 @@
-"""The collectives. All are all-reduces of integers, which every backend has and which no order can change."""
+"""The collectives. They move bits or add integers, so no order among the ranks can change a result."""
 
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import partial, wraps
 from math import prod
-from typing import Any, ParamSpec, TypeAlias, TypeVar
+from typing import ParamSpec, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from cute_vsum.distributed import epilogues
+from cute_vsum.distributed import subtotals
+from cute_vsum.ir import NO_EXTRAS, Along, Reduction
+from cute_vsum.ops import autograd
 from cute_vsum.runtime import states
 
 Group: TypeAlias = "dist.ProcessGroup"
@@ -46,61 +48,53 @@ def checked_group(group: object) -> Group:
 def add_states(own: Tensor, groups: RankGrid) -> None:
     """Replace exact states with their sums over the ranks."""
     for group in groups:
-        _add_words(own, group)
-        states.normalize(own)
+        carried = _for_backend(own, group)
+        dist.all_reduce(carried, group=group)
+        states.normalize(own.copy_(carried))
 
 
 def gather(own: Tensor, groups: RankGrid) -> Tensor:
-    """Join the ranks' tensors along dimension 0. Their elements are of 8 or 16 bytes."""
+    """Join the ranks' tensors along dimension 0."""
     for group in groups:
-        slots = own.new_zeros((group.size(), *own.shape))
-        slots[group.rank()] = own
-        _add_words(slots.view(-1).view(torch.int64), group)  # adding zeros keeps every bit
-        own = slots.flatten(0, 1)
+        carried = _for_backend(own, group).contiguous()
+        slots = carried.new_empty((group.size(), *own.shape))
+        dist.all_gather(list(slots), carried, group=group)
+        own = slots.flatten(0, 1).to(own.device)
     return own
 
 
-def total(subtotals: Tensor, groups: RankGrid, dtype: torch.dtype) -> Tensor:
+def total(addends: Tensor, groups: RankGrid, dtype: torch.dtype) -> Tensor:
     """Add along dimension 0 and over the ranks, exactly and so alike on each, and round once."""
-    result: Tensor = _Total.apply(subtotals, groups, dtype)
+    result = as_sum_of(addends, partial(_gathered_total, addends, groups, dtype))
+    if result.requires_grad:
+        result.register_hook(partial(_as_replicated, groups))
     return result
 
 
-def _add_words(words: Tensor, group: Group) -> None:
-    """Gradients that are offloaded to the host may have no group but NCCL's."""
-    carried = words if words.is_cuda or "cpu:" in dist.get_backend_config(group) else words.cuda()
-    dist.all_reduce(carried, group=group)
-    if carried is not words:
-        words.copy_(carried)
+def as_sum_of(addends: Tensor, find_value: Callable[[], Tensor]) -> Tensor:
+    """Return a value whose derivatives are those of the addends' sum along dimension 0."""
+    reduction = Reduction(mapping=Along((0,)))
+    return autograd.record(lambda *_: (find_value(),), reduction, [addends], NO_EXTRAS)[0]
 
 
-class _Total(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, subtotals: Tensor, groups: RankGrid, dtype: torch.dtype) -> Tensor:
-        ctx.facts = groups, subtotals.shape, subtotals.dtype
-        step = max(MAX_GATHERED // (len(subtotals) * prod(group.size() for group in groups)), 1)
-        if subtotals[0].numel() <= step:
-            return epilogues.of_subtotals(gather(subtotals, groups), dtype)
-        chunks = [
-            epilogues.of_subtotals(gather(part, groups), dtype)
-            for part in subtotals.flatten(1).split(step, 1)
-        ]
-        return torch.cat(chunks).view(subtotals.shape[1:])
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        groups, shape, dtype = ctx.facts
-        return _Spread.apply(gradient.to(dtype), groups).expand(shape), None, None
+def _gathered_total(addends: Tensor, groups: RankGrid, dtype: torch.dtype) -> Tensor:
+    step = max(MAX_GATHERED // (len(addends) * prod(group.size() for group in groups)), 1)
+    if addends[0].numel() <= step:
+        return subtotals.rounded(gather(addends, groups), dtype)
+    parts = addends.flatten(1).split(step, 1)
+    chunks = [subtotals.rounded(gather(part, groups), dtype) for part in parts]
+    return torch.cat(chunks).view(addends.shape[1:])
 
 
-class _Spread(torch.autograd.Function):
-    """Each rank goes on to its own use of a replicated value, so their derivatives must be added."""
+def _as_replicated(groups: RankGrid, gradient: Tensor | None) -> Tensor | None:
+    """Each rank goes on to its own use of a total's gradient, so their derivatives in it must be added."""
+    if gradient is None or not (gradient.requires_grad and torch.is_grad_enabled()):
+        return gradient
+    shared = gradient.view_as(gradient)
+    shared.register_hook(lambda own: None if own is None else total(own[None], groups, own.dtype))
+    return shared
 
-    @staticmethod
-    def forward(ctx: Any, value: Tensor, groups: RankGrid) -> Tensor:
-        ctx.groups = groups
-        return value.view_as(value)
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return total(gradient[None], ctx.groups, gradient.dtype), None
+def _for_backend(tensor: Tensor, group: Group) -> Tensor:
+    """Gradients that are offloaded to the CPU may have no group but NCCL's."""
+    return tensor if tensor.is_cuda or "cpu:" in dist.get_backend_config(group) else tensor.cuda()

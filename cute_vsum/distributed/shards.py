@@ -10,7 +10,7 @@ from torch import Tensor
 from cute_vsum.distributed.ranks import RankGrid
 from cute_vsum.plan.layout import contiguous_strides
 from cute_vsum.runtime import memory
-from cute_vsum.support.torch_private import PLAIN_TYPES
+from cute_vsum.support.torch_private import PLAIN_TYPES, has_strides_from_a_view
 
 # Their classes cannot be imported up here.
 DTensor = Any
@@ -48,17 +48,17 @@ def is_member(mesh: Mesh) -> bool:
     return mesh.get_coordinate() is not None
 
 
-def sharded_dim(placement: Placement, rank: int) -> int | None:
+def sharded_dim(placement: Placement, ndim: int) -> int | None:
     """Strided shards have a `dim` too, though some releases do not count them as shards."""
-    return None if placement.is_replicate() or placement.is_partial() else placement.dim % rank
+    return None if placement.is_replicate() or placement.is_partial() else placement.dim % ndim
 
 
-def groups_along(mesh: Mesh, placements: Sequence[Placement], rank: int, dims: Collection[int]) -> RankGrid:
+def groups_along(mesh: Mesh, placements: Sequence[Placement], ndim: int, dims: Collection[int]) -> RankGrid:
     """Return the groups whose ranks hold different parts of these dimensions."""
     return [
         mesh.get_group(axis)
         for axis, placement in enumerate(placements)
-        if sharded_dim(placement, rank) in dims and mesh.size(axis) > 1
+        if sharded_dim(placement, ndim) in dims and mesh.size(axis) > 1
     ]
 
 
@@ -68,12 +68,12 @@ def replicated(mesh: Mesh) -> list[Placement]:
     return [Replicate()] * int(mesh.ndim)
 
 
-def renumbered(placements: Sequence[Placement], rank: int, new_dims: dict[int, int]) -> list[Placement]:
+def renumbered(placements: Sequence[Placement], ndim: int, new_dims: dict[int, int]) -> list[Placement]:
     """Return the placements of a related tensor. It is replicated except along the keys of `new_dims`."""
     from torch.distributed.tensor import Replicate
 
     def moved(placement: Placement) -> Placement:
-        dim = sharded_dim(placement, rank)
+        dim = sharded_dim(placement, ndim)
         if dim not in new_dims:
             return Replicate()
         strides = {"split_factor": placement.split_factor} if hasattr(placement, "split_factor") else {}
@@ -90,8 +90,29 @@ def from_local(local: Tensor, mesh: Mesh, placements: Sequence[Placement], shape
     )
 
 
+def is_ambiguous(tensor: DTensor) -> bool:
+    """Tell whether `from_local` and the backward of `to_local` would misread a tensor's placements.
+
+    They take strided shards for an order among the mesh's axes, as FSDP means them, and a view does not.
+    """
+    if not (is_dtensor(tensor) and has_strides_from_a_view(tensor)):
+        return False
+    dims = [sharded_dim(placement, tensor.dim()) for placement in tensor.placements]
+    return any(dims.count(own.dim) > 1 for own in tensor.placements if hasattr(own, "split_factor"))
+
+
+def unambiguous(tensor: DTensor) -> DTensor:
+    from torch.distributed.tensor import Shard
+
+    if not is_ambiguous(tensor):
+        return tensor
+    plain = [Shard(own.dim) if hasattr(own, "split_factor") else own for own in tensor.placements]
+    return tensor.redistribute(placements=plain)
+
+
 def view_as_real(tensor: DTensor) -> Tensor:
-    """For a norm, so any lazy sign is dropped. Torch's own view would gather uneven shards."""
+    """For a norm, so any conjugate bit is dropped. Torch's own view would gather uneven shards."""
+    tensor = unambiguous(tensor)
     mesh, placements, shape = tensor.device_mesh, tensor.placements, (*tensor.shape, 2)
     settled = [
         new if old.is_partial() else old for old, new in zip(placements, replicated(mesh), strict=True)
@@ -106,18 +127,21 @@ def beside(operand: Tensor, mesh: Mesh, placements: Sequence[Placement], shape: 
     """Return the part of an operand that goes with this rank's shard of an input, with nothing pending."""
     from torch.distributed.tensor import Partial
 
-    rank, added = len(shape), len(shape) - operand.dim()
-    own_dims = {dim: dim - added for dim in range(added, rank) if operand.shape[dim - added] == shape[dim]}
-    wanted = renumbered(placements, rank, own_dims)
+    ndim, added = len(shape), len(shape) - operand.dim()
+    own_dims = {dim: dim - added for dim in range(added, ndim) if operand.shape[dim - added] == shape[dim]}
+    wanted = renumbered(placements, ndim, own_dims)
     whole: DTensor = operand
     if not is_dtensor(operand):
         whole = from_local(operand, mesh, replicated(mesh), operand.shape)
     if list(whole.placements) != wanted:
         _check_can_redistribute(mesh, wanted, operand.shape)
+        was_partial = any(placement.is_partial() for placement in whole.placements)
         whole = whole.redistribute(mesh, wanted)
+        if was_partial:  # backward adds the gradient up here, as torch cannot turn one Partial into another
+            whole = whole.redistribute(mesh, wanted)
     # Where it is broadcast along a sharded dimension, each rank gets only a part of its gradient.
     gradient_placements = [
-        own if sharded_dim(placement, rank) in (None, *own_dims) else Partial()
+        own if sharded_dim(placement, ndim) in (None, *own_dims) else Partial()
         for placement, own in zip(placements, wanted, strict=True)
     ]
     local: Tensor = whole.to_local(grad_placements=gradient_placements)

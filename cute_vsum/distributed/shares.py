@@ -12,6 +12,7 @@ from cute_vsum.distributed import shards
 from cute_vsum.distributed.kinds import Kind
 from cute_vsum.distributed.ranks import Group, RankGrid
 from cute_vsum.distributed.shards import Mesh
+from cute_vsum.support import Tensors
 
 
 class Share(NamedTuple):
@@ -25,7 +26,7 @@ class Share(NamedTuple):
 
 
 @contextmanager
-def all_present(tensors: Sequence[Tensor], kinds: Sequence[Kind]) -> Iterator[list[Share]]:
+def all_present(tensors: Tensors, kinds: Sequence[Kind]) -> Iterator[list[Share]]:
     """Give the shares, and refuse any of a mesh that this rank is not in.
 
     The mesh's own ranks cannot tell, so that comes after the collectives in which they wait for this one.
@@ -39,7 +40,7 @@ def all_present(tensors: Sequence[Tensor], kinds: Sequence[Kind]) -> Iterator[li
         )
 
 
-def counted_in(group: Group, tensors: Sequence[Tensor], kinds: Sequence[Kind]) -> list[Share]:
+def counted_in(group: Group, tensors: Tensors, kinds: Sequence[Kind]) -> list[Share]:
     """Return the shares that this rank brings to a group. A mesh's first rank in it speaks for the others."""
     return [
         share._replace(counts=_is_first(share.mesh, group))
@@ -59,15 +60,15 @@ def _is_first(mesh: Mesh, group: Group) -> bool:
     return min(common) == dist.get_rank()
 
 
-def _split(tensors: Sequence[Tensor], kinds: Sequence[Kind]) -> list[Share]:
+def _split(tensors: Tensors, kinds: Sequence[Kind]) -> list[Share]:
     """Carry out any pending reductions too."""
     found: dict[Hashable, Share] = {}
     for kind in kinds:
         mesh, placements, positions, own = kind
         groups: RankGrid = ()
         if mesh is not None and shards.is_member(mesh):
-            rank = own[0].dim()
-            groups = tuple(shards.groups_along(mesh, placements, rank, range(rank)))
+            ndim = own[0].dim()
+            groups = tuple(shards.groups_along(mesh, placements, ndim, range(ndim)))
             own = _settled(tensors, kind)
         key = mesh, groups, own[0].device, own[0].is_floating_point() or own[0].is_complex()
         share = found.setdefault(key, Share(mesh, groups, [], []))
@@ -76,7 +77,7 @@ def _split(tensors: Sequence[Tensor], kinds: Sequence[Kind]) -> list[Share]:
     return list(found.values())
 
 
-def _settled(tensors: Sequence[Tensor], kind: Kind) -> list[Tensor]:
+def _settled(tensors: Tensors, kind: Kind) -> list[Tensor]:
     """Return a kind's local tensors with no `Partial` left. They share the collectives for that."""
     mesh, placements, positions, own = kind
     if not any(placement.is_partial() for placement in placements):

@@ -12,58 +12,53 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from cute_vsum.distributed import epilogues, many, ranks, shares
+from cute_vsum.distributed import many, ranks, shares, subtotals
 from cute_vsum.distributed.kinds import kinds_of
 from cute_vsum.distributed.ranks import Group
+from cute_vsum.ir import Listed, Reduction
 from cute_vsum.ops import exact_states
 from cute_vsum.runtime import states
-from cute_vsum.runtime.lists import Convert
-from cute_vsum.runtime.options import Options
+from cute_vsum.support import Tensors
+
+Convert = Callable[[Tensors], Tensors]  # into types that a list can hold
 
 
 @ranks.between_graphs
 def run_across(
-    group: Group, options: Options, tensors: Sequence[Tensor], out: Tensor | None, convert: Convert
+    group: Group, reduction: Reduction, tensors: Tensors, out: Tensor | None, convert: Convert
 ) -> Tensor:
     """Return one norm of all the ranks' tensors, as `convert` gives them."""
     group = ranks.checked_group(group)
-    if options.form == "each":
+    if reduction.mapping == Listed(each=True):
         raise ValueError("each does not go with group, whose ranks hold different tensors; leave group out")
-    device, is_exact = _device_of([*tensors, out], group), options.precision == "exact"
+    device, is_exact = _device_of([*tensors, out], group), reduction.precision == "exact"
     meet = partial(_met_state if is_exact else _met_values, group)
     with _joining_on_failure(meet, device):
-        tensors = convert(options, tensors)
+        tensors = convert(tensors)
         kinds = many.checked_kinds(tensors)
-        dtype = many.check(options, tensors, kinds, out)
+        dtype = many.check(reduction, tensors, kinds, out)
         with torch.no_grad():
             found = shares.counted_in(group, tensors, kinds)
-            exact, rough = many.met_subtotals(options, torch.float64, found, device)
-            own = (
-                exact if is_exact else epilogues.of_subtotals(many.joined(exact, rough), torch.float64)[None]
-            )
-    if options.dtype is None and out is None:
+            exact, rough = many.met_subtotals(reduction, torch.float64, found, device)
+            own = exact if is_exact else subtotals.rounded(many.joined(exact, rough), torch.float64)[None]
+    if reduction.result is None and out is None:
         dtype = torch.promote_types(dtype, torch.float32)
-    met = meet(rough if own is None else own)
-    real = dtype.to_real()
-    result = (
-        epilogues.of_states(options, real, met)
-        if is_exact
-        else epilogues.of_subtotals(met, real, options.sink)
-    )
+    finish = subtotals.of_states if is_exact else subtotals.rounded
+    result = finish(meet(rough if own is None else own), dtype.to_real(), reduction.epilogue)
     return many.delivered(result.to(dtype), out)
 
 
 @ranks.between_graphs
-def largest(group: "Group | None", options: Options, tensors: Sequence[Tensor], convert: Convert) -> Tensor:
+def largest(group: "Group | None", tensors: Tensors, convert: Convert) -> Tensor:
     """Return the infinity norm in float64: of this rank's tensors, or of all of a group's."""
     if group is None:
-        tensors = convert(options, tensors)
+        tensors = convert(tensors)
         with shares.all_present(tensors, kinds_of(tensors)) as found:
             return many.met_maxima(found, tensors[0].device).amax()
     group = ranks.checked_group(group)
     device, meet = _device_of(tensors, group), partial(_met_values, group)
     with _joining_on_failure(meet, device):
-        tensors = convert(options, tensors)
+        tensors = convert(tensors)
         own = many.met_maxima(shares.counted_in(group, tensors, kinds_of(tensors)), device)
     return meet(own.amax(0, keepdim=True)).amax()
 
@@ -109,6 +104,6 @@ def _met_state(group: Group, own: Tensor) -> Tensor:
     """Take a state, or float64 values in place of one."""
     if own.is_floating_point():
         values, own = own, states.zero(own.device, 1)
-        exact_states.add(own[0], [values])
+        exact_states.add(own[0], exact_states.into_state(Reduction()), [values])
     ranks.add_states(own, [group])
     return own

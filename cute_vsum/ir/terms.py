@@ -1,63 +1,101 @@
-"""The term: what one position of the input adds to its output."""
+"""The term: what one position adds to its output, as an expression.
 
-from collections.abc import Callable
-from typing import Any, Final, NamedTuple
+An expression is the position of an operand, or a tuple of a name and its arguments. Squares that are
+weighted and masked are `("where", ("weighted", ("square", 0), 1), 2)`. From the outside in, a term has:
 
-from cute_vsum.ir.dtypes import TYPES, Type
+    ("skip_nan", term)        leaves out the positions where the term is NaN
+    ("where", term, mask)     leaves out the positions where an operand is false
+    ("weighted", value, w)    multiplies by an operand, in the accumulator and so with no rounding before it
+    (function, *values)       one of `FUNCTIONS`
+    0                         the input
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Final, Literal, NamedTuple, TypeAlias
+
+Expression: TypeAlias = int | tuple[Any, ...]
+# The functions of the DSL, of numpy or of torch, under the names that they share: `where`, `sqrt`, `exp`...
+Math: TypeAlias = Any
+
+INPUT: Final = 0
+MAGNITUDE: Final = ("abs", INPUT)
 
 
-class Transform(NamedTuple):
-    """The function `base(value) ** power`. The kernels, the CPU path and autograd all read it from here.
+class Function(NamedTuple):
+    """Both take a `Math` and the arguments, which are floats: in a kernel, in arrays or in tensors."""
 
-    `base` gets DSL scalars, numpy arrays and torch tensors. It may change only a sign, so that exact sums
-    can apply it to each half of a 64-bit integer.
+    value: Callable[..., Any]
+    slopes: Callable[..., Sequence[Any]]  # the derivative in each argument
+
+
+FUNCTIONS: Final = {
+    "abs": Function(lambda m, x: abs(x), lambda m, x: [m.sign(x)]),
+    "square": Function(lambda m, x: x * x, lambda m, x: [2 * x]),
+}
+Transform = Literal["abs", "square"]  # the same names, for type checkers
+
+
+class Factored(NamedTuple):
+    """A term as the product `weight * value ** power`, whose factors an accumulator widens and multiplies.
+
+    An outermost `abs` or `square` is applied after that widening, so it loses nothing even of an integer.
     """
 
-    base: Callable[[Any], Any]
-    power: int
-    is_even: bool  # a value and its negative give the same
-    slope: Callable[[Any], Any] | None  # the derivative over `power`, on a torch tensor; None where it is 1
-
-
-def _itself(value: Any) -> Any:
-    return value
-
-
-TRANSFORMS: Final = {
-    None: Transform(_itself, 1, False, None),
-    "abs": Transform(abs, 1, True, lambda tensor: tensor.sgn()),
-    "square": Transform(_itself, 2, True, _itself),
-}
-
-# The transform and the sink that give the norm of each order.
-NORMS: Final = {1: ("abs", "total"), 2: ("square", "root")}
-
-
-class Term(NamedTuple):
-    """`weight * transform(element)` at the positions that count, and nothing at the others."""
-
-    element: str = "float32"
-    transform: str | None = None
-    weight: str | None = None
-    masked: bool = False
-    ignore_nan: bool = False
+    value: Expression = INPUT
+    power: int = 1
+    is_absolute: bool = False
+    weight: int | None = None
+    masks: tuple[int, ...] = ()
+    skips_nan: bool = False
 
     @property
-    def operands(self) -> tuple[str, ...]:
-        """The types of the tensors that are read: the input, then any weights, then any mask."""
-        return (self.element, *filter(None, [self.weight]), *["bool"] * self.masked)
+    def is_computed(self) -> bool:
+        return self.value != INPUT
 
     @property
-    def factors(self) -> tuple[Type, ...]:
-        """The real types that are multiplied."""
-        value = TYPES[TYPES[self.element].scalar]
-        return (value,) * TRANSFORMS[self.transform].power + ((TYPES[self.weight],) if self.weight else ())
+    def is_transformed(self) -> bool:
+        return self.value != INPUT or self.power > 1 or self.is_absolute
 
     @property
-    def is_integer(self) -> bool:
-        return all(factor.kind != "float" for factor in self.factors)
+    def is_weighted(self) -> bool:
+        return self.weight is not None
 
     @property
-    def can_be_exact(self) -> bool:
-        """Products with a float64 would leave the range of the fixed-point format."""
-        return len(self.factors) == 1 or TYPES["float64"] not in self.factors
+    def is_selective(self) -> bool:
+        """Whether some positions may not count."""
+        return self.skips_nan or len(self.masks) > 0
+
+
+def factored(term: Any) -> Factored:
+    masks: tuple[int, ...] = ()
+    weight, skips_nan, power, is_absolute = None, False, 1, False
+    while _head(term) in ("skip_nan", "where"):
+        skips_nan, masks, term = skips_nan or term[0] == "skip_nan", (*term[2:], *masks), term[1]
+    if _head(term) == "weighted":
+        _, term, weight = term
+    if _head(term) == "square":
+        power, term = 2, term[1]
+    if _head(term) == "abs":
+        is_absolute, term = power == 1, term[1]
+    return Factored(term, power, is_absolute, weight, masks, skips_nan)
+
+
+def evaluate(m: Math, value: Expression, operands: Sequence[Any]) -> Any:
+    if isinstance(value, int):
+        return operands[value]
+    name, *arguments = value
+    return FUNCTIONS[name].value(m, *(evaluate(m, argument, operands) for argument in arguments))
+
+
+def differentiate(m: Math, value: Expression, operands: Sequence[Any], position: int) -> Any:
+    """Return a value's derivative in one operand, by the chain rule."""
+    if isinstance(value, int):
+        return int(value == position)
+    name, *arguments = value
+    slopes = FUNCTIONS[name].slopes(m, *(evaluate(m, argument, operands) for argument in arguments))
+    inner = (differentiate(m, argument, operands, position) for argument in arguments)
+    return sum(slope * change for slope, change in zip(slopes, inner, strict=True))
+
+
+def _head(expression: Expression) -> str | None:
+    return None if isinstance(expression, int) else expression[0]

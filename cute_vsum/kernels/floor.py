@@ -2,6 +2,7 @@
 
 from cutlass import Constexpr, Int64, Uint32, cute
 
+from cute_vsum.kernels.finish.epilogue import Target
 from cute_vsum.kernels.load import dense
 from cute_vsum.kernels.load.dense import Span
 from cute_vsum.kernels.load.vectors import Vector
@@ -18,8 +19,8 @@ def _fold(spec: KernelSpec, state: Uint32, vector: Vector) -> Uint32:
 
 
 @cute.kernel
-def floor_kernel(spec: Constexpr[KernelSpec], span: Span, out: Int64) -> None:
+def floor_kernel(spec: Constexpr[KernelSpec], span: Span, target: Target) -> None:
     place, share = dense.locate_in_span(spec, span, cute.arch.block_idx()[0])
     folded = dense.add_share(spec, _fold, Uint32(0), share, place, Int64(0))
     if folded == UNLIKELY:  # a possible store keeps the compiler from dropping the loads
-        memory.pointer(Uint32, out)[0] = folded
+        memory.pointer(Uint32, target.out)[0] = folded

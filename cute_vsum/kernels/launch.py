@@ -1,60 +1,40 @@
 """The host half of a sum: works out the grid and what threads should not have to, and launches."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import cutlass
-from cutlass import Constexpr, Float64, Int32, Int64, cute
+from cutlass import Constexpr, Int32, Int64, cute
 
-from cute_vsum.kernels import arguments
-from cute_vsum.kernels.arguments import Arguments
-from cute_vsum.kernels.finish.epilogue import Target
+from cute_vsum.kernels.finish.epilogue import Target, target_of
 from cute_vsum.kernels.floor import floor_kernel
 from cute_vsum.kernels.load import strided
 from cute_vsum.kernels.start import start
 from cute_vsum.kernels.tile import MAPPINGS, final_reduce_kernel, repair_kernel, tile_kernel
+from cute_vsum.plan.arguments import Arguments
 from cute_vsum.plan.grids import Grid
 from cute_vsum.plan.spec import KernelSpec
 
 
-class Job(NamedTuple):
-    grid: Grid
-    geometry: Any
-    target: Target
-    repairers: Int64
-
-
 @cute.jit
-def launch_step(spec: Constexpr[KernelSpec], *values: Any) -> None:
-    job, stream = _describe(spec, arguments.read(spec, values))
+def launch_tiles(spec: Constexpr[KernelSpec], given: Arguments) -> None:
+    grid, geometry, count = MAPPINGS[spec.mapping].describe(spec, given)
     if cutlass.const_expr(spec.mapping in ("span", "list", "each")):
-        _launch_tiles(spec, job, job.geometry, Int64(1), Int32(1), stream)
+        _launch(spec, given, grid._replace(tiles=Int64(1)), (geometry, target_of(given, count)), Int32(1))
     else:
         first = Int64(0)
-        while first < job.grid.tiles:
-            tiles = cutlass.min(job.grid.tiles_per_launch, job.grid.tiles - first)
-            views = strided.for_tiles(job.geometry, first, tiles)
+        while first < grid.tiles:
+            tiles = cutlass.min(grid.tiles_per_launch, grid.tiles - first)
+            work = strided.for_tiles(geometry, first, tiles), target_of(given, count)
             first += tiles
-            _launch_tiles(spec, job, views, tiles, Int32(first == job.grid.tiles), stream)
+            _launch(spec, given, grid._replace(tiles=tiles), work, Int32(first == grid.tiles))
 
 
-def _describe(spec: KernelSpec, given: Arguments) -> tuple[Job, Any]:
-    grid, geometry, count = MAPPINGS[spec.mapping].describe(spec, given.tile, given.addresses, given.sizes)
-    target = given.target._replace(count=Float64(count))
-    return Job(grid, geometry, target, getattr(given.tile, "repairers", Int64(0))), given.stream
-
-
-def _launch_tiles(
-    spec: KernelSpec, job: Job, geometry: Any, tiles: Int64, is_closing: Int32, stream: Any
-) -> None:
-    blocks, threads = tiles * job.grid.splits, job.grid.threads
+def _launch(spec: KernelSpec, given: Arguments, grid: Grid, work: tuple[Any, Target], is_last: Int32) -> None:
+    blocks, threads, stream = grid.tiles * grid.splits, grid.threads, given.stream
     if spec.is_repair:
-        kernel = repair_kernel(spec, geometry, job.target, Int32(blocks), is_closing)
-        start(spec, kernel, cutlass.min(blocks, job.repairers), threads, stream, is_dependent=True)
-    elif spec.program == "floor":
-        start(spec, floor_kernel(spec, geometry, job.target.out), blocks, threads, stream)
+        started = cutlass.min(blocks, given.tile.repairers)
+        start(spec, repair_kernel, (*work, Int32(blocks), is_last), started, threads, stream, dependent=True)
     else:
-        start(spec, tile_kernel(spec, geometry, job.target), blocks, threads, stream)
+        start(spec, floor_kernel if spec.program == "floor" else tile_kernel, work, blocks, threads, stream)
         if spec.finish == "two_pass":
-            start(
-                spec, final_reduce_kernel(spec, geometry, job.target), 1, threads, stream, is_dependent=True
-            )
+            start(spec, final_reduce_kernel, work, 1, threads, stream, dependent=True)

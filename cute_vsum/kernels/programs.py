@@ -1,43 +1,37 @@
-"""The functions that can be compiled, each with stand-ins for its run-time arguments."""
+"""The functions that can be compiled. Each takes the arguments that `plan.arguments` declares."""
 
+from itertools import count
 from typing import Any
 
-from cutlass import Int64, cute
+from cutlass import Constexpr, Float64, Int64, cute
 
-from cute_vsum.kernels import arguments, launch
 from cute_vsum.kernels.groups.scatter import launch_scatter
 from cute_vsum.kernels.groups.segments import launch_segments
 from cute_vsum.kernels.groups.sort import launch_sort
+from cute_vsum.kernels.launch import launch_tiles
 from cute_vsum.kernels.round_state import launch_round_state
 from cute_vsum.kernels.upload import launch_upload
+from cute_vsum.plan.arguments import bind, flattened
 from cute_vsum.plan.spec import KernelSpec
 
-
-def _target_and_source(spec: KernelSpec) -> list[Any]:
-    """Return what a step's arguments come to where there is no tile and no size."""
-    return [cute.runtime.make_fake_stream(), Int64(0), Int64(0), Int64(0)]
-
-
-def _sort_arguments(spec: KernelSpec) -> list[Any]:
-    return [Int64(0), cute.runtime.make_fake_stream(), *(Int64(0) for _ in range(8))]
-
-
 PROGRAMS = {
-    "sum": (launch.launch_step, arguments.stand_ins),
-    "repair": (launch.launch_step, arguments.stand_ins),
-    "floor": (launch.launch_step, arguments.stand_ins),
-    "segments": (launch_segments, arguments.stand_ins),
-    "repair_segments": (launch_segments, arguments.stand_ins),
-    "scatter": (launch_scatter, arguments.stand_ins),
-    "short_sort": (launch_sort, _sort_arguments),
-    "copy_index": (launch_sort, _sort_arguments),
-    "refresh_sort": (launch_sort, _sort_arguments),
-    "round_state": (launch_round_state, _target_and_source),
-    "upload": (launch_upload, _target_and_source),
+    **dict.fromkeys(("sum", "repair", "floor"), launch_tiles),
+    **dict.fromkeys(("segments", "repair_segments"), launch_segments),
+    **dict.fromkeys(("short_sort", "copy_index", "refresh_sort"), launch_sort),
+    "scatter": launch_scatter,
+    "round_state": launch_round_state,
+    "upload": launch_upload,
 }
 
 
+@cute.jit
+def run_program(spec: Constexpr[KernelSpec], *values: Any) -> None:
+    PROGRAMS[spec.program](spec, bind(spec, values))
+
+
 def signature(spec: KernelSpec) -> tuple[Any, ...]:
-    """Return the arguments of `cute.compile`."""
-    function, stand_ins = PROGRAMS[spec.program]
-    return function, spec, *stand_ins(spec)
+    """Return the arguments of `cute.compile`, with a stand-in for each run-time value."""
+    places = bind(spec, count())
+    others = {places.stream: cute.runtime.make_fake_stream()}
+    others |= {place: Float64(0) for place in places.data.numbers}
+    return run_program, spec, *(others.get(place, Int64(0)) for place in flattened(places))

@@ -1,9 +1,10 @@
 """Rounds an ExactSum's state."""
 
-import cuda.bindings.driver as cuda
 from cutlass import Constexpr, Int64, cute
 
 from cute_vsum.kernels.primitives import limbs, memory, rounding
+from cute_vsum.kernels.start import start
+from cute_vsum.plan.arguments import Arguments
 from cute_vsum.plan.spec import KernelSpec
 from cute_vsum.plan.superaccumulator import LIMBS, OVERFLOW, STATE_WORDS
 
@@ -26,8 +27,5 @@ def _round(spec: KernelSpec, cells: cute.Pointer, out: Int64) -> None:
     memory.pointer(bits.dtype, out)[0] = bits
 
 
-@cute.jit
-def launch_round_state(
-    spec: Constexpr[KernelSpec], stream: cuda.CUstream, workspace: Int64, out: Int64, state: Int64
-) -> None:
-    round_state_kernel(spec, state, out).launch(grid=(1, 1, 1), block=(STATE_WORDS, 1, 1), stream=stream)
+def launch_round_state(spec: KernelSpec, given: Arguments) -> None:
+    start(spec, round_state_kernel, (given.data.operands[0], given.data.out), 1, STATE_WORDS, given.stream)

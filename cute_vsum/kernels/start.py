@@ -1,4 +1,4 @@
-"""Launches a kernel, with the attributes that its spec asks for."""
+"""Launches a kernel, with the name and the attributes that its spec asks for."""
 
 from typing import Any
 
@@ -10,15 +10,17 @@ DRIVER_DEFAULT = -1
 
 
 def start(
-    spec: KernelSpec, kernel: Any, blocks: Any, threads: Any, stream: Any, is_dependent: Any = False
+    spec: KernelSpec, kernel: Any, args: Any, blocks: Any, threads: Any, stream: Any, dependent: Any = False
 ) -> None:
-    """A sequel may start before the launch ahead of it has ended, and must wait for that itself."""
-    kernel.launch(
+    """A programmatic dependent launch may start before the one ahead of it ends, and must wait for it."""
+    name = spec.kernel_name(kernel.__name__.removesuffix("_kernel"))
+    kernel.set_name_prefix(name, remove_cutlass_symbol=True, keep_mangled_name=False)
+    kernel(spec, *args).launch(
         grid=(Int32(blocks), 1, 1),
         block=(Int32(threads), 1, 1),
         max_number_threads=(spec.max_threads, 1, 1),
         min_blocks_per_mp=spec.min_blocks,
         preferred_smem_carveout=DRIVER_DEFAULT,  # or the DSL derives one from the compiling machine's GPU
-        use_pdl=spec.arch >= 90 and is_dependent,
+        use_pdl=spec.arch >= 90 and dependent,
         stream=stream,
     )

@@ -6,14 +6,11 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, cute
 
-from cute_vsum.kernels.accumulate import registers, superaccumulator
+from cute_vsum.kernels.accumulation import accumulation
 from cute_vsum.kernels.finish import epilogue, fallback, repair
-from cute_vsum.kernels.finish import registers as finish_registers
-from cute_vsum.kernels.finish import superaccumulator as finish_superaccumulator
 from cute_vsum.kernels.finish.epilogue import Target
 from cute_vsum.kernels.load import dense, strided
 from cute_vsum.kernels.load.place import Place
-from cute_vsum.kernels.load.vectors import Add
 from cute_vsum.kernels.primitives import control
 from cute_vsum.kernels.primitives.memory import Words
 from cute_vsum.plan.spec import KernelSpec
@@ -25,14 +22,6 @@ class Mapping(NamedTuple):
     feed: Callable[..., Any]  # hands those to an accumulator
 
 
-class Accumulation(NamedTuple):
-    start: Callable[..., Any]
-    add: Add
-    settle: Callable[..., Any]
-    finish_tile: Callable[..., None]
-    finish_partials: Callable[..., None]
-
-
 LIST = Mapping(dense.describe_list, dense.locate_in_list, dense.add_share)
 STRIDED = Mapping(strided.describe, strided.locate, strided.add_walk)
 MAPPINGS = {
@@ -42,20 +31,6 @@ MAPPINGS = {
     "rows": STRIDED,
     "columns": STRIDED,
 }
-IN_REGISTERS = Accumulation(
-    registers.start,
-    registers.add,
-    registers.settle,
-    finish_registers.finish_tile,
-    finish_registers.finish_partials,
-)
-IN_FIXED_POINT = Accumulation(
-    superaccumulator.start,
-    superaccumulator.add,
-    superaccumulator.settle,
-    finish_superaccumulator.finish_tile,
-    finish_superaccumulator.finish_partials,
-)
 
 
 @cute.kernel
@@ -66,13 +41,13 @@ def tile_kernel(spec: Constexpr[KernelSpec], geometry: Any, target: Target) -> N
     if cutlass.const_expr(spec.fallback is None):
         _sum_tile(spec, geometry, target, place, terms)
     else:
-        fallback.sum_tile(spec, _accumulate, geometry, target, place, terms)
+        fallback.sum_tile(spec, _accumulate, fallback.Work(geometry, target, place, terms))
 
 
 @cute.kernel
 def final_reduce_kernel(spec: Constexpr[KernelSpec], geometry: Any, target: Target) -> None:
     control.wait_for_earlier_launch(spec.arch)
-    _accumulation(spec).finish_partials(spec, target, _locate(spec, geometry, Int32(0))[0])
+    accumulation(spec).finish_partials(spec, target, _locate(spec, geometry, Int32(0))[0])
 
 
 @cute.kernel
@@ -108,14 +83,10 @@ def _peek(spec: KernelSpec, geometry: Any, target: Target, block: Int64, blocks:
     )
 
 
-def _accumulation(spec: KernelSpec) -> Accumulation:
-    return IN_FIXED_POINT if spec.is_fixed_point else IN_REGISTERS
-
-
 def _accumulate(spec: KernelSpec, target: Target, place: Place, terms: Any) -> Any:
-    start, add, settle, *_ = _accumulation(spec)
+    start, add, settle, *_ = accumulation(spec)
     return settle(spec, MAPPINGS[spec.mapping].feed(spec, add, start(spec), terms, place, target.workspace))
 
 
 def _sum_tile(spec: KernelSpec, geometry: Any, target: Target, place: Place, terms: Any) -> None:
-    _accumulation(spec).finish_tile(spec, _accumulate(spec, target, place, terms), target, place, geometry)
+    accumulation(spec).finish_tile(spec, _accumulate(spec, target, place, terms), target, place, geometry)

@@ -5,15 +5,16 @@ Unlike a memcpy this needs no pinned buffer and no wait, and a captured graph ke
 
 from typing import Any
 
-import cuda.bindings.driver as cuda
 from cutlass import AddressSpace, Constexpr, Int64, cute
 
 from cute_vsum.kernels.primitives import memory
+from cute_vsum.kernels.start import start
+from cute_vsum.plan.arguments import Arguments
 from cute_vsum.plan.spec import UPLOAD_WORDS, KernelSpec
 
 
 @cute.kernel
-def upload_kernel(words: Any, target: Int64) -> None:
+def upload_kernel(spec: Constexpr[KernelSpec], words: Any, target: Int64) -> None:
     _write(cute.make_ptr(Int64, target, AddressSpace.gmem, assumed_align=16), words)
 
 
@@ -22,10 +23,8 @@ def _write(directory: cute.Pointer, words: list[Int64]) -> None:
         directory[index] = word
 
 
-@cute.jit
-def launch_upload(
-    spec: Constexpr[KernelSpec], stream: cuda.CUstream, workspace: Int64, target: Int64, host_address: Int64
-) -> None:
-    directory = memory.host_words(host_address)
+def launch_upload(spec: KernelSpec, given: Arguments) -> None:
+    """The operand is in host memory."""
+    directory = memory.host_words(given.data.operands[0])
     words = [directory[index] for index in range(UPLOAD_WORDS)]
-    upload_kernel(words, target).launch(grid=(1, 1, 1), block=(1, 1, 1), stream=stream)
+    start(spec, upload_kernel, (words, given.data.out), 1, 1, given.stream)

@@ -1,6 +1,6 @@
 """How autograd, torch.func, torch.compile and export see a sum."""
 
-from cute_vsum.ops import exact_states, registration
+from cute_vsum.ops import adapters, registration
 
 registration.register_operators()
-exact_states.register_operators()
+adapters.register_adapters()

@@ -1,20 +1,21 @@
-"""The one autograd node of every sum."""
+"""The one autograd function of every sum."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cute_vsum.ops import derivatives, operators
+from cute_vsum import runtime
+from cute_vsum.ir import INPUT, Along, Extras, Reduction, factored
+from cute_vsum.ops import derivatives, operator
 from cute_vsum.ops.saved import Saved, with_summed_dims
-from cute_vsum.runtime import FORMS, Prepared
-from cute_vsum.runtime.call import Results
-from cute_vsum.runtime.options import Grouping, Options
-from cute_vsum.support import torch_private
+from cute_vsum.runtime import Results, memory
+from cute_vsum.support import Tensors, torch_private
 
+_factored = lru_cache(1024)(factored)
 _shape_and_type = attrgetter("shape", "dtype")
 # Forward mode has one level. A compiled graph enters it without telling `forward_ad`.
 _unpack = partial(torch.autograd.forward_ad.unpack_dual, level=0)
@@ -24,84 +25,88 @@ class Sum(torch_private.SingleLevelFunction):
     """`forward` takes the context, because torch binds a signature on every call of one that does not."""
 
     @staticmethod
-    def forward(ctx: Any, run: Callable[..., Results], options: Options, *operands: Tensor) -> Results:
-        has_divisors = options.has_divisors
-        result, divisors = run(operands, None, has_divisors)
-        ctx.facts = options, result.dtype, list(map(_shape_and_type, operands))
-        labels = None if options.by is None else options.by.labels
-        is_selective = options.ignore_nan or options.masked or labels is not None
-        if has_divisors or options.transform or options.weighted or is_selective:
-            needed = derivatives.needed_operands(options, operands, ctx.needs_input_grad[2:])
-            ctx.save_for_backward(divisors, labels, *needed)
-            ctx.save_for_forward(divisors, labels, *operands)
+    def forward(ctx: Any, job: tuple[Callable[..., Results], Reduction, Extras], *tensors: Tensor) -> Results:
+        """`run` is like `PreparedCall.run`. However it finds the value, the derivatives are the sum's."""
+        run, reduction, extras = job
+        results, term = run(tensors, None, extras, True), _factored(reduction.term)
+        is_bare = len(results) == 1 and reduction.term == INPUT and type(reduction.mapping) is Along
+        ctx.facts = (
+            reduction,
+            term,
+            extras.size,
+            results[0].dtype,
+            list(map(_shape_and_type, tensors)),
+            is_bare,
+        )
+        if not is_bare:
+            needed = derivatives.needed_tensors(reduction, term, tensors, ctx.needs_input_grad[1:])
+            ctx.save_for_backward(*needed, *results[1:])
+            ctx.save_for_forward(*tensors, *results[1:])
             ctx.set_materialize_grads(False)
-            if options.sink == "mean" and has_divisors and not options.weighted:
-                ctx.mark_non_differentiable(divisors)
-        return result, divisors
+            if len(results) > 1 + bool(reduction.epilogue.function) and term.weight is None:
+                ctx.mark_non_differentiable(results[1])  # a count
+        return results
 
     @staticmethod
-    def backward(
-        ctx: Any, gradient: Tensor | None, divisor_gradient: Tensor | None
-    ) -> tuple[Tensor | None, ...]:
-        options, dtype, inputs = ctx.facts
+    def backward(ctx: Any, gradient: Tensor | None, *others: Tensor | None) -> tuple[Tensor | None, ...]:
+        reduction, _, _, dtype, inputs, is_bare = ctx.facts
         if gradient is not None and gradient.is_sparse:  # as from an embedding; it would not broadcast
             gradient = (gradient * 1).to_dense()  # `to_dense` misreads values whose strides are zero
-        if options.is_bare and dtype is inputs[0][1] and gradient is not None:  # the commonest, at least cost
-            return None, None, with_summed_dims(options, gradient, len(inputs[0][0])).expand(inputs[0][0])
+        shape, input_type = inputs[0]
+        if is_bare and not reduction.epilogue.divides and dtype is input_type and gradient is not None:
+            return None, with_summed_dims(reduction.mapping, gradient, len(shape)).expand(
+                shape
+            )  # the commonest
         saved = _saved(ctx, ctx.saved_tensors)
-        return None, None, *derivatives.gradients(saved, gradient, divisor_gradient, ctx.needs_input_grad[2:])
+        return None, *derivatives.gradients(saved, gradient, others, ctx.needs_input_grad[1:])
 
     @staticmethod
-    def jvp(ctx: Any, _run: None, _options: None, *tangents: Tensor | None) -> Results:
+    def jvp(ctx: Any, _job: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
         # Torch turns forward mode off in here, which would hide this formula from an outer torch.func.jvp.
         with torch_private.forward_mode(True):
-            primals = [None if dual is None else _unpack(dual).primal for dual in ctx.saved_tensors]
+            primals = [_unpack(dual).primal for dual in ctx.saved_tensors]
             return derivatives.result_tangents(_saved(ctx, primals), tangents)
 
 
-_apply = Sum.apply
-
-
-def record(call: Prepared, operands: Sequence[Tensor]) -> Results:
-    """Run a prepared call that nothing else is watching, with a node for the gradient."""
-    results: Results = _apply(call.run, call.options, *operands)
+def record(run: Callable[..., Results], reduction: Reduction, tensors: Tensors, extras: Extras) -> Results:
+    """Run a sum that nothing else is watching, with a node for its derivatives."""
+    results: Results = Sum.apply((run, reduction, extras), *tensors)
     return results
 
 
-def record_in_operator(options: Options, operands: Sequence[Tensor]) -> Results:
-    """Be an operator's autograd kernel. torch.func comes here once for each level of differentiation."""
-    call: Prepared | None = (
-        None if torch_private.is_watched() else FORMS[options.form].prepared(options, operands, None)
-    )
+def record_in_operator(reduction: Reduction, tensors: Tensors, extras: Extras) -> Results:
+    """Be the operator's autograd kernel. torch.func comes here once for each level of differentiation."""
+    if reduction.initial:  # no gradient flows into a state
+        return _redispatch(False, False, partial(operator.call, reduction, tensors, extras))
+    call = runtime.find(reduction, tensors, None, extras.size)
+    if call is None and not torch_private.is_watched() and memory.are_plain(tensors):
+        call = runtime.prepare(reduction, reduction, tensors, None, extras.size)
     if call is not None:  # a second trip through the dispatcher would double the cost
-        if (call.requires_grad and torch.is_grad_enabled()) or any(
-            _unpack(x).tangent is not None for x in operands
-        ):
-            return record(call, operands)
-        return call.run(operands, None, options.has_divisors)
-    redispatch = partial(
-        _redispatch, torch.is_grad_enabled(), torch_private.is_forward_mode_enabled(), options
-    )
+        is_dual = any(_unpack(tensor).tangent is not None for tensor in tensors)
+        if is_dual or (call.requires_grad and torch.is_grad_enabled()):
+            return record(call.run, reduction, tensors, extras)
+        return call.run(tensors, None, extras, True)
+    modes = torch.is_grad_enabled(), torch_private.is_forward_mode_enabled()
+    run = partial(_redispatch, *modes, partial(operator.call, reduction, tensors, extras))
     with torch_private.on_this_level():
-        results: Results = _apply(redispatch, options, *operands)
-    return results
+        return record(run, reduction, tensors, extras)
 
 
-def _redispatch(
-    backward: bool, forward: bool, options: Options, operands: Sequence[Tensor], *_: Any
-) -> Results:
+def _redispatch(backward: bool, forward: bool, call: Callable[[], Results], *_: Any) -> Results:
     """Outer levels must find the modes as they were before `Sum.forward`."""
     with (
         torch.set_grad_enabled(backward),
         torch_private.forward_mode(forward),
         torch_private.below_autograd(),
     ):
-        return operators.call(options, operands)
+        return call()
 
 
-def _saved(ctx: Any, tensors: Sequence[Any]) -> Saved:
-    options, dtype, inputs = ctx.facts
-    divisors, labels, *operands = tensors or [None] * (2 + len(inputs))
-    if labels is not None:
-        options = options.grouped(Grouping(labels, options.by.size))
-    return Saved(options, dtype, inputs, operands, divisors)
+def _saved(ctx: Any, saved: Sequence[Any]) -> Saved:
+    reduction, term, size, dtype, inputs, _ = ctx.facts
+    count = len(inputs) - len(reduction.mapping.tensors)
+    tensors, auxiliaries = saved[: len(inputs)] or [None], list(saved[len(inputs) :])
+    labels = tensors[count] if count < len(inputs) else None
+    unrounded = auxiliaries.pop() if reduction.epilogue.function else None
+    divisors = auxiliaries[0] if auxiliaries else None
+    return Saved(reduction, term, dtype, inputs[:count], tensors[:count], labels, size, divisors, unrounded)

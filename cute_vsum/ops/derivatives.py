@@ -1,11 +1,11 @@
 """A sum's derivatives, in torch operations that can be differentiated again.
 
-The chain has two links: from the result back through the sink to the total, and from the total to each
+The chain has two links: from the result back through the epilogue to the total, and from the total to each
 position's term. Products are widened like the sum itself, so that one in range is not lost to a factor
 that is not.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
@@ -13,126 +13,135 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cute_vsum.ir.terms import TRANSFORMS
-from cute_vsum.ops import operators, products, slabs
+from cute_vsum.ir import INPUT, MEAN, TOTAL, Factored, Gathered, Listed, Reduction, resolved
+from cute_vsum.ir.terms import differentiate
+from cute_vsum.ops import gather, products, slabs
 from cute_vsum.ops.products import both, widened, widest
 from cute_vsum.ops.saved import Saved
-from cute_vsum.runtime.call import Results
-from cute_vsum.runtime.options import LIST_FORMS, Options
+from cute_vsum.runtime.checks import NAMES
+
+Changes = Sequence[Tensor | None]  # gradients, or tangents
 
 
 class WeightedMean(NamedTuple):
-    """What its weights' derivative reads."""
+    """What its weights' derivative reads, ready to be spread."""
 
     means: Tensor
     is_filled: Tensor  # an empty output's values may be anything
 
 
-def needed_operands(
-    options: Options, operands: Sequence[Tensor], wanted: Sequence[bool]
-) -> Sequence[Tensor | None]:
-    """Return what backward reads, so that it keeps no input alive for nothing."""
-    if options.transform or options.ignore_nan or (options.weighted and wanted[1]):
-        return operands
-    return None, *operands[1:]
+def needed_tensors(
+    reduction: Reduction, term: Factored, tensors: Sequence[Tensor], wanted: Sequence[bool]
+) -> Changes:
+    """Return what backward reads, so that it keeps no input and no sort alive for nothing."""
+    reads_input = term.is_transformed or term.skips_nan or (term.weight is not None and wanted[term.weight])
+    if isinstance(reduction.mapping, Listed):
+        return tensors if reads_input else [None] * len(tensors)
+    needed = [tensors[0] if reads_input else None, *tensors[1 : len(reduction.operands) + 1]]
+    return needed + [None] * (len(tensors) - len(needed))
 
 
-def gradients(
-    saved: Saved, gradient: Tensor | None, divisor_gradient: Tensor | None, wanted: Sequence[bool]
-) -> list[Tensor | None]:
-    options = saved.options
+def gradients(saved: Saved, gradient: Tensor | None, others: Changes, wanted: Sequence[bool]) -> Changes:
+    """`others` are the gradients of the auxiliaries."""
+    mapping, weight = saved.reduction.mapping, saved.term.weight
     found: list[Tensor | None] = [None] * len(wanted)
+    of_divisors = None if saved.divisors is None else others[0]
+    if saved.unrounded is not None and others[-1] is not None:
+        gradient = others[-1] if gradient is None else gradient + others[-1]
     if gradient is None:
-        if divisor_gradient is None:
+        if of_divisors is None:
             return found
-        gradient = torch.zeros_like(divisor_gradient)
-    if options.sink == "root" and divisor_gradient is not None:
-        gradient = gradient + divisor_gradient
-    factor = _through_sink(saved, gradient)
-    if options.form in LIST_FORMS:
-        factors = factor.unbind() if options.form == "each" else [factor] * len(wanted)
+        gradient = torch.zeros_like(of_divisors)
+    if isinstance(mapping, Gathered):
+        return gather.transposed(saved.reduction, gradient, saved.labels, saved.shape), None
+    factor = _through_epilogue(saved, gradient)
+    if isinstance(mapping, Listed):
+        factors = factor.unbind() if mapping.each else [factor] * len(wanted)
         return [
             _operand_gradient(_listed(saved, index), 0, _input_gradient, factors[index])
-            if wanted[index]
+            if is_wanted
             else None
-            for index in range(len(wanted))
+            for index, is_wanted in enumerate(wanted)
         ]
 
     factor = saved.ready_to_spread(factor)
     if wanted[0]:
         found[0] = _operand_gradient(saved, 0, _input_gradient, factor)
-    if options.weighted and wanted[1]:
-        divisor_factor = None if divisor_gradient is None else saved.ready_to_spread(divisor_gradient)
-        mean = _weighted_mean(saved, saved.ready_to_spread)
-        formula = partial(_weight_gradient, mean, divisor_factor)
-        found[1] = _operand_gradient(saved, 1, formula, factor)
+    if weight is not None and wanted[weight]:
+        divisor_factor = None if of_divisors is None else saved.ready_to_spread(of_divisors)
+        formula = partial(_weight_gradient, weight, _weighted_mean(saved), divisor_factor)
+        found[weight] = _operand_gradient(saved, weight, formula, factor)
     return found
 
 
-def result_tangents(saved: Saved, tangents: Sequence[Tensor | None]) -> Results:
-    options = saved.options
-    wide = saved.dtype if options.sink == "total" else torch.promote_types(saved.dtype, torch.float64)
-    plain = Options(options.dim, options.keepdim, wide, options.precision, options.strategy)
-    plain = plain if options.by is None else plain.grouped(options.by)
+def result_tangents(saved: Saved, tangents: Changes) -> tuple[Tensor | None, ...]:
+    reduction, mapping = saved.reduction, saved.reduction.mapping
+    wide = saved.dtype if reduction.epilogue.is_identity else torch.promote_types(saved.dtype, torch.float64)
+    plain = Reduction(
+        mapping=mapping, precision=reduction.precision, strategy=reduction.strategy, result=NAMES[wide]
+    )
     zero = next(tangent for tangent in tangents if tangent is not None).new_zeros((), dtype=saved.dtype).real
+    if isinstance(mapping, Listed):  # not as a list, which torch.autograd.functional cannot batch
+        terms = [
+            zero if tangent is None else _term_tangent(_listed(saved, index), tangent, None)
+            for index, tangent in enumerate(tangents)
+        ]
+        groups = [[term] for term in terms] if mapping.each else [terms]
+        totals = [saved.sum_alike(plain.replaced(TOTAL), [_joined(group)])[0] for group in groups]
+        return _epilogue_tangents(saved, torch.stack(totals) if mapping.each else totals[0], None)
+
     saved = saved.part(None)
-    counted = saved.counted()
-    if options.is_weighted_mean:
-        counted = both(counted, saved.spread_in_tangent(saved.divisors != 0))
-    terms = [
-        zero if tangent is None else _term_tangent(saved, index, tangent, counted)
-        for index, tangent in enumerate(tangents if options.form in LIST_FORMS else tangents[:1])
-    ]
-    if options.form in LIST_FORMS:  # not by the list operators, which torch.autograd.functional cannot batch
-        groups = [[term] for term in terms] if options.form == "each" else [terms]
-        totals = torch.stack([operators.call(plain, [_joined(group)])[0] for group in groups])
-        return _sink_tangents(saved, totals if options.form == "each" else totals[0], None)
+    counted = _counted_with_divisor(saved) if saved.is_weighted_mean else saved.counted()
+    term = zero if tangents[0] is None else _term_tangent(saved, tangents[0], counted)
 
-    def total(term: Tensor, dtype: torch.dtype) -> Tensor:
-        masks = [] if counted is None else [counted]
-        masked = plain._replace(dtype=dtype, masked=bool(masks))
-        return operators.call(masked, [term.expand(saved.shape), *masks])[0]
+    def total(term: Tensor, reduction: Reduction) -> Tensor:
+        if counted is None:
+            return saved.sum_alike(reduction, [term.expand(saved.shape)])[0]
+        return saved.sum_alike(reduction.masked(), [term.expand(saved.shape), counted])[0]
 
-    (term,), weight_tangent = terms, tangents[1] if options.weighted else None
-    if weight_tangent is not None:
-        mean = _weighted_mean(saved, saved.spread_in_tangent)
-        means, moving = (None, counted) if mean is None else (mean.means, both(counted, mean.is_filled))
-        weight_tangent, slope = widest(weight_tangent), widest(_weight_slope(saved, counted, means))
-        term = widest(term) + products.safe(weight_tangent, moving) * slope
-    divisor_tangent = None
-    if options.is_weighted_mean:
-        divisor_tangent = total(zero if weight_tangent is None else weight_tangent, torch.float64)
-    return _sink_tangents(saved, total(term, wide), divisor_tangent)
+    of_weights = None if saved.term.weight is None else tangents[saved.term.weight]
+    if of_weights is not None:
+        mean = _weighted_mean(saved)
+        means = None if mean is None else saved.spread(mean.means)
+        moving = counted if mean is None else both(counted, saved.spread(mean.is_filled))
+        of_weights, slope = widest(of_weights), widest(_weight_slope(saved, counted, means))
+        term = widest(term) + products.safe(of_weights, moving) * slope
+    of_divisors = None
+    if saved.is_weighted_mean:
+        of_divisors = total(zero if of_weights is None else of_weights, plain.replaced(result="float64"))
+    return _epilogue_tangents(saved, total(term, plain), of_divisors)
 
 
 def _listed(saved: Saved, index: int) -> Saved:
-    return Saved(saved.options, saved.dtype, [saved.inputs[index]], [saved.operands[index]], None)
+    return Saved(saved.reduction, saved.term, saved.dtype, [saved.inputs[index]], [saved.operands[index]])
 
 
 def _joined(terms: list[Tensor]) -> Tensor:
     return terms[0] if len(terms) == 1 else torch.cat([widest(term).reshape(-1) for term in terms])
 
 
-def _through_sink(saved: Saved, change: Tensor) -> Tensor:
-    """Multiply by the result's derivative in its total: zero for the root of 0 and for a mean of nothing."""
-    options = saved.options
-    divisors: Tensor | None = saved.divisors
-    if options.sink == "total":
+def _through_epilogue(saved: Saved, change: Tensor) -> Tensor:
+    """Multiply by the result's derivative in its total. That of a mean of nothing is zero."""
+    epilogue, divisors = saved.reduction.epilogue, saved.divisors
+    if epilogue.derivative is not None:
+        change = epilogue.derivative(torch, change, saved.unrounded)
+    if not epilogue.divides:
         return change
     if divisors is None:
         shape, dtype = saved.inputs[0]
-        dims = options.dim if shape and options.dim else range(len(shape))
+        dims = resolved(saved.reduction.mapping.dims, len(shape)) or range(len(shape))
         count: Any = torch.sym_max(prod(shape[dim] for dim in dims), 1)
         return torch.div(widened(change, dtype), count)
-    if options.sink == "mean" and not options.weighted and products.is_final(change):
-        return change / divisors  # the mask drops every position of an output that has none
-    nonzero, slopes = divisors != 0, divisors * 2 if options.sink == "root" else divisors
-    return torch.where(nonzero, change / torch.where(nonzero, slopes, 1), 0)
+    if not saved.term.is_weighted and products.is_final(change):
+        return torch.div(change, divisors)  # the mask drops every position of an output that has none
+    nonzero = divisors != 0
+    return torch.where(nonzero, change / torch.where(nonzero, divisors, 1), 0)
 
 
-def _sink_tangents(saved: Saved, total: Tensor, divisor_tangent: Tensor | None) -> Results:
-    tangent = _through_sink(saved, total)
-    return tangent.to(saved.dtype), tangent.real.clone() if saved.options.sink == "root" else divisor_tangent
+def _epilogue_tangents(saved: Saved, total: Tensor, of_divisors: Tensor | None) -> tuple[Tensor | None, ...]:
+    tangent = _through_epilogue(saved, total)
+    of_unrounded = [] if saved.unrounded is None else [tangent.real.clone()]
+    return tangent.to(saved.dtype), *[of_divisors] * (saved.divisors is not None), *of_unrounded
 
 
 def _operand_gradient(saved: Saved, index: int, formula: slabs.Formula, factor: Tensor) -> Tensor:
@@ -149,74 +158,92 @@ def _operand_gradient(saved: Saved, index: int, formula: slabs.Formula, factor: 
 
 def _is_one_pass(saved: Saved, index: int, factor: Tensor) -> bool:
     """Tell whether a final gradient's formula makes no temporary of the input's size."""
-    options, dtypes = saved.options, [dtype for _, dtype in saved.inputs]
-    if options.ignore_nan or any(dtype.is_complex or dtype in products.UNPROMOTED for dtype in dtypes):
+    term, dtypes = saved.term, [dtype for _, dtype in saved.inputs]
+    if term.skips_nan or any(dtype.is_complex or dtype in products.UNPROMOTED for dtype in dtypes):
         return False
-    if options.by is not None:
-        is_plain = not (options.transform or options.weighted or options.masked) and factor.dtype is dtypes[0]
+    if saved.is_grouped:
+        is_plain = saved.reduction.term == INPUT and factor.dtype is dtypes[0]
         return is_plain and saved.shape[saved.grouped_dim] <= slabs.SLAB_ELEMENTS
     # On a CPU, torch converts whole operands before it multiplies or selects.
-    if not (options.transform or options.weighted):
-        return factor.is_cuda or not options.masked
-    if options.weighted:
-        return factor.is_cuda and not options.transform and (index == 0 or options.sink == "total")
-    return factor.is_cuda and options.transform == "square" and products.ADDCMUL_SCALES_LAST
+    if not (term.is_transformed or term.is_weighted):
+        return factor.is_cuda or not term.masks
+    if term.is_weighted:
+        return factor.is_cuda and not term.is_transformed and (index == 0 or not saved.is_weighted_mean)
+    return factor.is_cuda and term.power == 2 and not term.is_computed and products.ADDCMUL_SCALES_LAST
+
+
+def _counted_with_divisor(saved: Saved) -> Tensor:
+    """A factor is zero where there is no divisor, but that would not stop a NaN in a higher derivative."""
+    return both(saved.counted(), saved.spread(saved.ready_to_spread(saved.divisors != 0)))
+
+
+def _input_slopes(saved: Saved, counted: Tensor | None) -> list[Tensor]:
+    """Return tensors whose product, times the term's power, is the unweighted term's derivative."""
+    term, slopes = saved.term, []
+    if not term.is_transformed:
+        return []
+    operand = saved.operands[0]
+    if term.is_computed:
+        operand = products.argument_of(products.safe(operand, counted))
+        slopes.append(torch.ones_like(operand) * differentiate(torch, term.value, [operand], 0))
+    if term.is_absolute or term.power == 2:
+        value = products.value_of(term, operand)
+        slopes.append(value.sgn() if term.is_absolute else value)
+    return slopes
 
 
 def _input_gradient(factor: Tensor, saved: Saved) -> Tensor:
-    shape, dtype = saved.inputs[0]
-    factor = saved.spread(factor)
+    (shape, dtype), power, factor = saved.inputs[0], saved.term.power, saved.spread(factor)
     if factor.is_complex() and not dtype.is_complex:
         factor = factor.real
-    _, power, _, slope = TRANSFORMS[saved.options.transform]
-    others = [] if saved.weights is None else [saved.weights]
-    if slope is not None:
-        factor = widest(factor) if others and power > 1 else factor
-        others.append(slope(products.computable(saved.operands[0])))
-    counted = saved.counted()
-    if saved.options.is_weighted_mean and not products.is_final(factor):
-        # The factor is zero where there is no divisor, but that would not stop a NaN in a higher derivative.
-        counted = both(counted, saved.spread(saved.ready_to_spread(saved.divisors != 0)))
-    return products.masked_product(factor, others, counted, shape, dtype, power)
+    is_guarded = saved.is_weighted_mean and not products.is_final(factor)
+    counted = _counted_with_divisor(saved) if is_guarded else saved.counted()
+    weights = [] if saved.weights is None else [saved.weights]
+    factor = widest(factor) if weights and power > 1 else factor
+    return products.masked_product(
+        factor, weights + _input_slopes(saved, counted), counted, shape, dtype, power
+    )
 
 
-def _term_tangent(saved: Saved, index: int, tangent: Tensor, counted: Tensor | None) -> Tensor:
+def _term_tangent(saved: Saved, tangent: Tensor, counted: Tensor | None) -> Tensor:
     """Return each term's change from the input's, where it counts."""
-    _, power, _, slope = TRANSFORMS[saved.options.transform]
-    if slope is not None:
-        tangent = widest(tangent) * slope(products.safe(saved.operands[index], counted)) * power
+    for slope in _input_slopes(saved, counted):
+        tangent = widest(tangent) * products.safe(slope, counted)
+    if saved.term.power > 1:
+        tangent = tangent * saved.term.power
     if saved.weights is not None:
         tangent = widest(tangent) * products.safe(saved.weights, counted)
     return tangent
 
 
-def _weighted_mean(saved: Saved, arrange: Callable[[Tensor], Tensor]) -> WeightedMean | None:
-    if saved.options.sink != "mean":
+def _weighted_mean(saved: Saved) -> WeightedMean | None:
+    reduction = saved.reduction
+    if not reduction.epilogue.divides:
         return None
     # A weight's derivative is its value less the mean, which cancels all but the mean's last bits.
-    dtype = torch.complex128 if saved.inputs[0][1].is_complex else torch.float64
-    precision = "high" if saved.options.precision == "fast" else saved.options.precision
-    options = saved.options._replace(dtype=dtype, precision=precision, empty=0.0)
-    means, divisors = operators.call(options, saved.operands)
-    return WeightedMean(arrange(means), arrange((saved.divisors != 0) & (divisors != 0)))
+    result = "complex128" if saved.inputs[0][1].is_complex else "float64"
+    precision = "high" if reduction.precision == "fast" else reduction.precision
+    mean = reduction._replace(epilogue=MEAN, precision=precision, result=result)
+    means, divisors = saved.sum_alike(mean, saved.operands)
+    return WeightedMean(*map(saved.ready_to_spread, (means, (saved.divisors != 0) & (divisors != 0))))
 
 
 def _weight_slope(saved: Saved, counted: Tensor | None, means: Tensor | None) -> Tensor:
     """Return the change in the total, less any mean times the divisor's, for a unit change in each weight."""
-    options, values = saved.options, saved.operands[0]
-    if options.transform is None and means is None:
+    term, values = saved.term, saved.operands[0]
+    if not term.is_transformed and means is None:
         return values if products.is_final(values) else products.safe(values, counted)
-    base, power, *_ = TRANSFORMS[options.transform]
-    values = products.safe(values, counted)
-    is_widest = power > 1 or means is not None
-    slope: Tensor = base(widest(values) if is_widest else widened(values, saved.dtype)) ** power
+    values = products.value_of(term, products.safe(values, counted))
+    values = products.safe(values, counted) if term.is_computed else values
+    values = widest(values) if term.power > 1 or means is not None else widened(values, saved.dtype)
+    slope: Tensor = (values.abs() if term.is_absolute else values) ** term.power
     return slope if means is None else slope - means
 
 
 def _weight_gradient(
-    mean: WeightedMean | None, divisor_factor: Tensor | None, factor: Tensor, saved: Saved
+    index: int, mean: WeightedMean | None, divisor_factor: Tensor | None, factor: Tensor, saved: Saved
 ) -> Tensor:
-    (shape, dtype), counted, factor = saved.inputs[1], saved.counted(), saved.spread(factor)
+    (shape, dtype), counted, factor = saved.inputs[index], saved.counted(), saved.spread(factor)
     divisor_part = None if divisor_factor is None else products.summed_product(
         saved.spread(divisor_factor).expand(saved.shape), None, counted, shape, dtype
     )  # fmt: skip

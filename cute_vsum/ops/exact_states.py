@@ -1,103 +1,71 @@
-"""Adding to an exact state and rounding it: directly, or by operators for the compiler and tensor subclasses.
+"""Adding to an exact state and rounding it: directly, or by operators for the compiler and subclasses."""
 
-Exported programs store the operators' names and schemas, so neither may change.
-"""
-
-from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from cute_vsum.runtime import call, lists, states
-from cute_vsum.runtime.options import Options, options_of
+from cute_vsum import runtime
+from cute_vsum.ir import TOTAL, UNROUNDED, Listed, Reduction, describe
+from cute_vsum.ops import operator
+from cute_vsum.runtime import checks, states
+from cute_vsum.support import Tensors
 from cute_vsum.support.torch_private import PLAIN_TYPES, without_transforms
 
-_library = torch.library.Library("cute_vsum", "FRAGMENT")
 
-
-def options_for(
-    transform: str | None, ignore_nan: bool, weights: Tensor | None, where: Tensor | None
-) -> Options:
-    """Tensors share a launch, as a list, unless there is another operand to read beside each."""
-    term = transform, ignore_nan, weights is not None, where is not None
-    form = "all" if weights is None and where is None else "one"
-    return options_of((None, False, None, "exact", "auto", *term, "state", None, None, form))
-
-
-def add(
-    state: Tensor,
-    tensors: Sequence[Tensor],
+def adding(
     weights: Tensor | None = None,
     where: Tensor | None = None,
     transform: str | None = None,
     ignore_nan: bool = False,
-) -> None:
+) -> tuple[Reduction, list[Tensor]]:
+    """Return the reduction that adds such terms to a state, and the operands that go beside each input."""
+    checks.check_flag("ignore_nan", ignore_nan)
+    others = [operand for operand in (weights, where) if operand is not None]
+    reduction = describe(
+        transform=transform, weighted=weights is not None, masked=where is not None, ignore_nan=ignore_nan
+    )
+    return into_state(reduction), others
+
+
+def into_state(reduction: Reduction) -> Reduction:
+    """Inputs share a launch, as a list, unless there is another operand to read beside each."""
+    mapping = TOTAL if len(reduction.operands) > 1 else Listed()
+    return Reduction(reduction.operands, reduction.term, mapping, True, UNROUNDED, "exact", result="int64")
+
+
+def add(state: Tensor, reduction: Reduction, tensors: Tensors, others: Tensors = ()) -> None:
     """Add the terms of all the real tensors, or of none. There is at least one."""
-    operands = [operand for operand in (*tensors, weights, where) if operand is not None]
-    if not is_dynamo_compiling() and PLAIN_TYPES.issuperset(map(type, operands)):
-        return _add_in_place(state, tensors, weights, where, transform, ignore_nan)
-    with torch.no_grad():
-        state.copy_(torch.ops.cute_vsum.add_to_state(state, tensors, weights, where, transform, ignore_nan))
+    if is_dynamo_compiling() or state.is_meta or not PLAIN_TYPES.issuperset(map(type, (*tensors, *others))):
+        with torch.no_grad():
+            state.copy_(added(state, reduction, tensors, others))
+        return
+    calls = _calls(tensors, others)
+    with states.restored_on_failure(state) if len(calls) > 1 else nullcontext():
+        for operands in calls:
+            runtime.run(reduction, operands, state)
+
+
+def added(state: Tensor, reduction: Reduction, tensors: Tensors, others: Tensors) -> Tensor:
+    for operands in _calls(tensors, others):
+        (state,) = operator.call(reduction, [*operands, state])
+    return state
 
 
 def rounded(state: Tensor, dtype: torch.dtype) -> Tensor:
     """Return the total as a 0-d tensor of a real float type."""
-    round_state = torch.ops.cute_vsum.round_state if is_dynamo_compiling() else _round
+    round_state = torch.ops.cute_vsum.round_state if is_dynamo_compiling() or state.is_meta else round_now
     return round_state(state, dtype)
 
 
-def register_operators() -> None:
-    for name, schema, kernel, fake in (
-        (
-            "add_to_state",
-            "(Tensor state, Tensor[] tensors, Tensor? weights, Tensor? where, str? transform, "
-            "bool ignore_nan) -> Tensor",
-            _add_to_copy,
-            lambda state, *_: torch.empty_like(state),
-        ),
-        ("round_state", "(Tensor state, ScalarType dtype) -> Tensor", _round, _empty_result),
-    ):
-        _library.define(name + schema, tags=torch.Tag.pt2_compliant_tag)
-        for backend in ("CPU", "CUDA"):
-            _library.impl(name, kernel, backend)
-        torch.library.register_fake(f"cute_vsum::{name}", fake, lib=_library)
-
-
-def _add_in_place(
-    state: Tensor,
-    tensors: Sequence[Tensor],
-    weights: Tensor | None,
-    where: Tensor | None,
-    transform: str | None,
-    ignore_nan: bool,
-) -> None:
-    options = options_for(transform, ignore_nan, weights, where)
-    others = [operand for operand in (weights, where) if operand is not None]
-    if not others:
-        lists.run(options, tensors, state)
-        return
-    with states.restored_on_failure(state) if len(tensors) > 1 else nullcontext():
-        for tensor in tensors:
-            call.run(options, [tensor, *others], state)
-
-
-def _add_to_copy(state: Tensor, *arguments: Any) -> Tensor:
-    states.check(state)
-    state = state.clone()
-    _add_in_place(state, *arguments)
-    return state
-
-
-def _round(state: Tensor, dtype: torch.dtype) -> Tensor:
+def round_now(state: Tensor, dtype: torch.dtype) -> Tensor:
     with without_transforms():
         states.check(state)
-        out = _empty_result(state, dtype)
-        states.write_result(state, out)
+        out = state.new_empty((), dtype=dtype)
+        states.write_result(state, dtype, out.data_ptr())
     return out
 
 
-def _empty_result(state: Tensor, dtype: torch.dtype) -> Tensor:
-    return state.new_empty((), dtype=dtype)
+def _calls(tensors: Tensors, others: Tensors) -> list[Tensors]:
+    return [[tensor, *others] for tensor in tensors] if others else [tensors]

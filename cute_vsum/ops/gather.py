@@ -1,24 +1,23 @@
 """The transpose of a sum by groups: each row gets its group's value."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from cute_vsum.ops import operators
-from cute_vsum.runtime.options import Grouping, Options
+from cute_vsum.ir import Extras, Gathered, Grouped, Reduction
+from cute_vsum.ops import operator
+from cute_vsum.runtime.checks import NAMES
 from cute_vsum.support import torch_private
 
 
-def row_groups(by: Grouping, rows: slice) -> Tensor:
+def row_groups(mapping: Grouped, labels: Tensor, size: int, rows: slice) -> Tensor:
     """Return each of these rows' group, or the number of groups for a row that has none."""
-    if by.size is None:
-        positions = torch.arange(rows.start, rows.stop, device=by.labels.device)
-        groups = torch.searchsorted(by.labels.long().contiguous(), positions, right=True) - 1
+    if mapping.labels == "offsets":
+        positions = torch.arange(rows.start, rows.stop, device=labels.device)
+        groups = torch.searchsorted(labels.long().contiguous(), positions, right=True) - 1
     else:
-        groups = by.labels[rows].long()
-    return torch.where(groups < 0, by.groups, groups)
+        groups = labels[rows].long()
+    return torch.where(groups < 0, size, groups)
 
 
 def with_empty_group(tensor: Tensor, dim: int) -> Tensor:
@@ -29,35 +28,15 @@ def with_empty_group(tensor: Tensor, dim: int) -> Tensor:
 
 
 def gather(tensor: Tensor, groups: Tensor, dim: int, precision: str) -> Tensor:
-    if not torch.is_grad_enabled():
-        return tensor.index_select(dim, groups)
-    gathered: Tensor = _Gather.apply(tensor, groups, dim, precision)
-    return gathered
-
-
-class _Gather(torch.autograd.Function):
     """`index_select`, whose own backward would add in an order that changes from run to run."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(tensor: Tensor, groups: Tensor, dim: int, precision: str) -> Tensor:
+    if not torch.is_grad_enabled() or tensor.dtype == torch.bool:
         return tensor.index_select(dim, groups)
+    reduction = Reduction(mapping=Gathered((dim,)), precision=precision, result=NAMES[tensor.dtype])
+    return operator.call(reduction, [tensor, groups], Extras(size=groups.shape[0]))[0]
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor, int, str], output: Tensor) -> None:
-        tensor, groups, ctx.dim, ctx.precision = inputs
-        ctx.size = tensor.shape[ctx.dim]
-        ctx.save_for_backward(groups)
-        ctx.save_for_forward(groups)
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        options = Options((ctx.dim,), dtype=gradient.dtype, precision=ctx.precision)
-        by = Grouping(ctx.saved_tensors[0], ctx.size)
-        return operators.call(options.grouped(by), [gradient])[0], None, None, None
-
-    @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
-        with torch_private.forward_mode(True):  # as in `autograd.Sum.jvp`
-            return gather(tangent, ctx.saved_tensors[0], ctx.dim, ctx.precision)
+def transposed(reduction: Reduction, gradient: Tensor, groups: Tensor, shape: torch.Size) -> Tensor:
+    """Return a gather's gradient, which is a sum by the same index."""
+    (dim,) = reduction.mapping.dims or ()
+    by_index = reduction._replace(mapping=Grouped((dim,)))
+    return operator.call(by_index, [gradient, groups], Extras(size=shape[dim]))[0]

@@ -1,14 +1,16 @@
 """The products that gradients are made of: wide, lean, and zero where a position does not count."""
 
-from collections.abc import Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor
 
-from cute_vsum.ops import operators
+from cute_vsum.ir import Along, Factored, describe
+from cute_vsum.ir.terms import evaluate
+from cute_vsum.ops import operator
+from cute_vsum.runtime.checks import NAMES
 from cute_vsum.runtime.memory import has_storage
-from cute_vsum.runtime.options import Options
-from cute_vsum.support import torch_private
+from cute_vsum.support import Tensors, torch_private
 
 # Torch promotes none of these with a float.
 UNPROMOTED = frozenset((torch.float8_e4m3fn, torch.float8_e5m2, torch.uint16, torch.uint32, torch.uint64))
@@ -45,6 +47,16 @@ def computable(tensor: Tensor) -> Tensor:
     return tensor.to(torch.float32 if tensor.is_floating_point() else torch.float64)
 
 
+def argument_of(tensor: Tensor) -> Tensor:
+    """Convert to the type in which a term's functions are computed."""
+    return tensor if tensor.dtype == torch.float64 else tensor.float()
+
+
+def value_of(term: Factored, tensor: Tensor) -> Tensor:
+    """Return a term's value, before any power, sign or weight."""
+    return evaluate(torch, term.value, [argument_of(tensor)]) if term.is_computed else computable(tensor)
+
+
 def safe(tensor: Tensor, counted: Tensor | None) -> Tensor:
     """Zero what does not count, because a NaN there would reach a higher derivative even through `where`."""
     tensor = computable(tensor)
@@ -53,7 +65,7 @@ def safe(tensor: Tensor, counted: Tensor | None) -> Tensor:
 
 def masked_product(
     factor: Tensor,
-    others: Sequence[Tensor],
+    others: Tensors,
     counted: Tensor | None,
     shape: torch.Size,
     dtype: torch.dtype,
@@ -107,10 +119,10 @@ def summed_product(
     if not dims:
         first, *others = [values] if factor is None else [factor, values]
         return masked_product(first, others, counted, shape, dtype)
-    result = torch.float32 if dtype in UNPROMOTED else dtype
-    options = Options(dims, dtype=result, weighted=factor is not None, masked=counted is not None)
+    result = "float32" if dtype in UNPROMOTED else NAMES[dtype]
+    reduction = describe(Along(dims), weighted=factor is not None, masked=counted is not None, result=result)
     operands = [operand for operand in (values, factor, counted) if operand is not None]
-    return operators.call(options, operands)[0].view(shape).to(dtype)
+    return operator.call(reduction, operands)[0].view(shape).to(dtype)
 
 
 def both(mask: Tensor | None, other: Tensor) -> Tensor:
@@ -118,11 +130,13 @@ def both(mask: Tensor | None, other: Tensor) -> Tensor:
     return other if mask is None else mask & other
 
 
-def counted(values: Tensor, weights: Tensor | None, mask: Tensor | None) -> Tensor:
-    """Return the positions that a mask leaves, and whose product has no NaN in either part."""
-    values = values.detach()
-    if values.is_complex():
-        return counted(values.real, weights, counted(values.imag, weights, mask))
-    if weights is not None:
-        values = widened(values, weights.dtype) * widened(weights.detach(), values.dtype)
-    return values == values if mask is None else (values == values) & mask
+def counted(term: Factored, operands: Tensors, masks: Tensors) -> Tensor | None:
+    """Return the positions that all the masks leave, and that the term does not skip. None leaves all."""
+    if term.skips_nan:
+        values = value_of(term, operands[0].detach())
+        parts = [values.imag, values.real] if values.is_complex() else [values]
+        if term.weight is not None:
+            weights = operands[term.weight].detach()
+            parts = [widened(part, weights.dtype) * widened(weights, part.dtype) for part in parts]
+        masks = [*(part == part for part in parts), *masks]  # these first, to keep the input's layout
+    return reduce(both, masks) if masks else None

@@ -1,58 +1,63 @@
-"""Gives each operator its kernels: one for each thing that torch may want of it."""
+"""Gives the operator its kernels: one for each thing that torch may want of it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
+from math import nan
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cute_vsum.ops import autograd, batching
-from cute_vsum.ops.operators import OPERATORS, SORT_INDEX, Operator
-from cute_vsum.runtime import FORMS, checks, memory, sorting
-from cute_vsum.runtime.call import Results
-from cute_vsum.runtime.options import Options
-from cute_vsum.runtime.recipe import problem_of
+from cute_vsum import runtime
+from cute_vsum.ir import Extras, Reduction, lower
+from cute_vsum.ir.reduction import decode
+from cute_vsum.ops import autograd, batching, exact_states, operator
+from cute_vsum.runtime import Results, checks, memory, sorting, states
+from cute_vsum.support import Tensors
 
 # Library.define costs a third of what torch.library.custom_op does on each call.
-_library = torch.library.Library("cute_vsum", "DEF")
+library = torch.library.Library("cute_vsum", "DEF")
 
 
 def register_operators() -> None:
-    for name, operator in OPERATORS.items():
-        _library.define(name + operator.schema, tags=torch.Tag.pt2_compliant_tag)
-        for backend in ("CPU", "CUDA"):
-            _library.impl(name, _kernel(operator, _run), backend)
-        for lazy_sign in ("Conjugate", "Negative"):  # or torch would resolve it in a copy
-            _library.impl(name, torch.library.fallthrough_kernel, lazy_sign)
-        _library.impl(name, _kernel(operator, autograd.record_in_operator), "Autograd")
-        full_name = f"cute_vsum::{name}"
-        torch.library.register_fake(full_name, _kernel(operator, _run_fake), lib=_library)
-        torch.library.register_vmap(full_name, partial(batching.run_batched, operator), lib=_library)
-    _library.define(SORT_INDEX, tags=torch.Tag.pt2_compliant_tag)
-    _library.impl("sort_index", _sort, "CompositeExplicitAutograd")
-    torch.library.register_fake("cute_vsum::sort_index", _sort_fake, lib=_library)
+    _define(operator.SCHEMA, partial(_kernel, _run), partial(_kernel, _run_fake))
+    for bit in ("Conjugate", "Negative"):  # or torch would resolve it in a copy
+        library.impl("reduction", torch.library.fallthrough_kernel, bit)
+    library.impl("reduction", partial(_kernel, autograd.record_in_operator), "Autograd")
+    torch.library.register_vmap("cute_vsum::reduction", batching.run_batched, lib=library)
+    # These two add no terms.
+    _define("sort_index(Tensor index, SymInt size) -> (Tensor, Tensor)", _sort, _sort_fake)
+    _define("round_state(Tensor state, ScalarType dtype) -> Tensor", exact_states.round_now, _round_fake)
 
 
-def _kernel(operator: Operator, run: Callable[[Options, Sequence[Tensor]], Results]) -> Callable[..., Any]:
-    def kernel(*arguments: Any) -> Any:
-        return operator.returned(run(*operator.parse(*arguments)))
-
-    return kernel
-
-
-def _run(options: Options, operands: Sequence[Tensor]) -> Results:
-    results: Results = FORMS[options.form].run(options, operands, None, options.has_divisors)
-    return results
+def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    name = library.define(schema, tags=torch.Tag.pt2_compliant_tag)
+    for backend in ("CPU", "CUDA"):
+        library.impl(name, kernel, backend)
+    torch.library.register_fake(f"cute_vsum::{name}", fake, lib=library)
 
 
-def _run_fake(options: Options, operands: Sequence[Tensor]) -> Results:
-    options, shape = checks.resolve(options, operands, None)
-    result = operands[0].new_empty(shape, dtype=options.dtype)
-    if not options.has_divisors:
-        return result, None
-    divisor = problem_of(options, operands, checks.NAMES[result.dtype]).divisor
-    return result, result.new_empty(shape, dtype=checks.DTYPES[divisor])
+def _kernel(
+    run: Callable[..., Results], text: str, tensors: list[Tensor], numbers: list[float], size: Any
+) -> list[Tensor]:
+    reduction = decode(text)
+    return list(run(reduction, tensors, Extras(tuple(numbers) or (nan,) * reduction.epilogue.numbers, size)))
+
+
+def _run(reduction: Reduction, tensors: Tensors, extras: Extras) -> Results:
+    if not reduction.initial:
+        return runtime.run(reduction, tensors, None, extras, with_auxiliaries=True)
+    states.check(tensors[-1])
+    return runtime.run(reduction, tensors[:-1], tensors[-1].clone(), extras)
+
+
+def _run_fake(reduction: Reduction, tensors: Tensors, extras: Extras) -> Results:
+    tensors = tensors[: len(tensors) - reduction.initial]
+    result = checks.check_types(reduction, tensors, None, range(len(tensors)))
+    shape = checks.check_shapes(reduction, tensors, None, extras.size)
+    types = [checks.NAMES[operand.dtype] for operand in tensors[: len(reduction.operands)]]
+    names = result, *lower(reduction, types, result).auxiliaries
+    return tuple(tensors[0].new_empty(shape, dtype=checks.DTYPES[name]) for name in names)
 
 
 def _sort(index: Tensor, size: int) -> tuple[Tensor, Tensor]:
@@ -62,3 +67,7 @@ def _sort(index: Tensor, size: int) -> tuple[Tensor, Tensor]:
 
 def _sort_fake(index: Tensor, size: int) -> tuple[Tensor, Tensor]:
     return index.new_empty(index.shape, dtype=torch.int64), index.new_empty(size + 1, dtype=torch.int32)
+
+
+def _round_fake(state: Tensor, dtype: torch.dtype) -> Tensor:
+    return state.new_empty((), dtype=dtype)

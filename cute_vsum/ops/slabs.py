@@ -16,20 +16,20 @@ Formula = Callable[[Tensor, Saved], Tensor]  # takes a factor that is ready to s
 
 def gradient_in_slabs(saved: Saved, index: int, formula: Formula, factor: Tensor) -> Tensor:
     """Return operand `index`'s gradient. Where the operand is broadcast, boxes add up in float64."""
-    (shape, dtype), operand, rank = saved.inputs[index], saved.operands[index], len(saved.shape)
+    (shape, dtype), operand, ndim = saved.inputs[index], saved.operands[index], len(saved.shape)
     gradient = factor.new_empty(shape, dtype=dtype) if operand is None else torch.empty_like(operand)
     pieces = layout.cuts(saved.shape, SLAB_ELEMENTS)
-    extents = (1,) * (rank - len(shape)) + shape
-    shared = [dim for dim in range(rank) if extents[dim] == 1 and len(pieces[dim]) > 1]
+    extents = (1,) * (ndim - len(shape)) + shape
+    shared = [dim for dim in range(ndim) if extents[dim] == 1 and len(pieces[dim]) > 1]
     if shared:
         saved = saved._replace(
             inputs=[*saved.inputs[:index], (shape, torch.float64), *saved.inputs[index + 1 :]]
         )
 
     def boxes_beside(first: Box) -> "product[Box]":
-        return product(*(pieces[dim] if dim in shared else [first[dim]] for dim in range(rank)))
+        return product(*(pieces[dim] if dim in shared else [first[dim]] for dim in range(ndim)))
 
-    for first in product(*(pieces[dim][:1] if dim in shared else pieces[dim] for dim in range(rank))):
+    for first in product(*(pieces[dim][:1] if dim in shared else pieces[dim] for dim in range(ndim))):
         parts = (formula(factor, saved.part(box)) for box in boxes_beside(first))
         cut(gradient, first).copy_(sum(parts, next(parts)))
     return gradient

@@ -1,14 +1,16 @@
 """`sum`, `mean`, `nansum` and `dot`."""
 
-from typing import Final
+from math import nan
+from typing import Any, Final, TypeAlias
 
 import torch
 from torch import Tensor
 
+from cute_vsum import runtime
+from cute_vsum.ir import MEAN, Along, Extras
 from cute_vsum.overriding import rules
-from cute_vsum.overriding.rules import FLOATS, INEXACT, INTEGERS, require, require_type
-from cute_vsum.runtime import call
-from cute_vsum.runtime.options import Options
+from cute_vsum.overriding.rules import FLOATS, INEXACT, INTEGERS, described, require, require_type
+from cute_vsum.runtime.checks import NAMES
 from cute_vsum.support.torch_private import is_zero_tensor
 
 _RESULTS: Final = INEXACT | INTEGERS
@@ -21,47 +23,35 @@ _LOSSLESS: Final = frozenset(
     if torch.promote_types(given, result) == result and (given in INEXACT) == (result in INEXACT)
 )
 
+Dims: TypeAlias = list[int] | None
+Dtype: TypeAlias = torch.dtype | None
+
 
 def total(
-    precision: str,
-    tensor: Tensor,
-    dim: list[int] | None,
-    keepdim: bool = False,
-    *,
-    dtype: torch.dtype | None = None,
+    precision: str, tensor: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Dtype = None
 ) -> Tensor | None:
     if dtype == torch.bool:
         return None
     dtype = dtype or (tensor.dtype if rules.is_inexact(tensor) else torch.int64)
-    return _reduce(tensor, Options(rules.dims_of(tensor, dim), keepdim, dtype, precision))
+    return _reduce(tensor, dim, keepdim, dtype, precision=precision)
 
 
 def mean(
-    precision: str,
-    tensor: Tensor,
-    dim: list[int] | None,
-    keepdim: bool = False,
-    *,
-    dtype: torch.dtype | None = None,
+    precision: str, tensor: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Dtype = None
 ) -> Tensor | None:
     dtype = dtype or tensor.dtype
     require_type(dtype, INEXACT)
-    return _reduce(tensor, Options(rules.dims_of(tensor, dim), keepdim, dtype, precision, sink="mean"))
+    return _reduce(tensor, dim, keepdim, dtype, precision=precision, epilogue=MEAN)
 
 
 def nansum(
-    precision: str,
-    tensor: Tensor,
-    dim: list[int] | None = None,
-    keepdim: bool = False,
-    *,
-    dtype: torch.dtype | None = None,
+    precision: str, tensor: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Dtype = None
 ) -> Tensor | None:
     dtype = dtype or tensor.dtype
     if not rules.is_inexact(tensor) or dtype in INTEGERS or dtype == torch.bool:
         return None  # torch calls `sum` for integer input
     require_type(dtype, INEXACT if tensor.is_cuda else FLOATS)
-    return _reduce(tensor, Options(rules.dims_of(tensor, dim), keepdim, dtype, precision, ignore_nan=True))
+    return _reduce(tensor, dim, keepdim, dtype, precision=precision, ignore_nan=True)
 
 
 def dot(precision: str, tensor: Tensor, other: Tensor) -> Tensor | None:
@@ -73,21 +63,23 @@ def dot(precision: str, tensor: Tensor, other: Tensor) -> Tensor | None:
     rules.require_alike(tensor, other)
     require(tensor.dim() == 1 and tensor.shape == other.shape, "these are not two vectors of one length")
     if not tensor.is_complex():
-        return call.run(Options(None, False, tensor.dtype, precision, weighted=True), (tensor, other))[0]
-    other = other.resolve_conj()  # under a dispatch mode, torch would ignore the lazy sign of its `imag`
+        reduction = described(weighted=True, precision=precision, result=NAMES[tensor.dtype])
+        return runtime.run(reduction, (tensor, other))[0]
+    other = other.resolve_conj()  # under a dispatch mode, torch would ignore the negative bit of its `imag`
     # Weights are real, so each part of the result is a real dot product of twice the length.
     factors = torch.stack([other.real, -other.imag, other.imag, other.real], 1).view(-1, 2, 2)
     parts = torch.view_as_real(tensor.resolve_conj())[:, None].expand_as(factors)
-    options = Options((0, 2), False, parts.dtype, precision, weighted=True)
-    return torch.view_as_complex(call.run(options, (parts, factors))[0])
+    reduction = described(Along((0, 2)), weighted=True, precision=precision, result=NAMES[parts.dtype])
+    return torch.view_as_complex(runtime.run(reduction, (parts, factors))[0])
 
 
-def _reduce(tensor: Tensor, options: Options) -> Tensor | None:
+def _reduce(tensor: Tensor, dim: Dims, keepdim: bool, dtype: torch.dtype, **options: Any) -> Tensor | None:
+    mapping = Along(rules.dims_of(tensor, dim), keepdim)
     if not tensor.numel():
         return None
-    if (tensor.dtype, options.dtype) not in _LOSSLESS:
-        assert options.dtype is not None
+    if (tensor.dtype, dtype) not in _LOSSLESS:
         require_type(tensor.dtype, _INPUTS)
-        require_type(options.dtype, _RESULTS)
-        tensor = tensor.to(options.dtype)
-    return call.run(options, (tensor,))[0]
+        require_type(dtype, _RESULTS)
+        tensor = tensor.to(dtype)
+    reduction = described(mapping, result=NAMES[dtype], **options)
+    return runtime.run(reduction, (tensor,), None, Extras((nan,) * reduction.epilogue.numbers))[0]

@@ -1,14 +1,15 @@
 """The embedding's backward, `bincount` and `segment_reduce`: sums by groups into a new tensor."""
 
+from math import nan
+
 import torch
 from torch import Tensor
 
+from cute_vsum.ir import Extras, Grouped
 from cute_vsum.overriding import rules
-from cute_vsum.overriding.by_index import sum_groups
-from cute_vsum.overriding.rows import Combination, update_rows
+from cute_vsum.overriding.rows import by_index, sum_by, update_rows
 from cute_vsum.overriding.rules import FLOATS, INTEGERS, require, require_type
 from cute_vsum.runtime.checks import LABEL_TYPES
-from cute_vsum.runtime.options import Grouping
 
 
 def embedding_backward(
@@ -21,9 +22,10 @@ def embedding_backward(
     require(size > 0, "the embedding has no rows")
     tokens = tokens.reshape(-1).long()  # beside int32 tokens, the padding and the size would be cut short
     # Padding is skipped, even if it is negative. Any other negative token must fail as one that is too large.
-    by = Grouping(tokens.where(tokens >= 0, size).masked_fill_(tokens == padding, -1), size)
+    index = tokens.where(tokens >= 0, size).masked_fill_(tokens == padding, -1)
     rows = gradient.reshape(tokens.shape[0], gradient.shape[-1])
-    return sum_groups(rows, 0, by, precision, "mean" if scale_by_frequency else "total", empty=0.0)
+    how = by_index(precision, "mean" if scale_by_frequency else "sum", negatives="skipped")
+    return sum_by(index, rows, 0, how, Extras((0.0,) * scale_by_frequency, size))
 
 
 def bincount(precision: str, bins: Tensor, weights: Tensor | None = None, least: int = 0) -> Tensor | None:
@@ -34,8 +36,11 @@ def bincount(precision: str, bins: Tensor, weights: Tensor | None = None, least:
     require(bins.dim() == 1 and weights.shape == bins.shape, "these are not two vectors of one length")
     lowest, highest = torch.stack(bins.aminmax()).tolist()  # torch waits here too, for the result's length
     require(min(lowest, least) >= 0, "a bin or minlength is negative")
-    by = Grouping(bins if bins.dtype in LABEL_TYPES else bins.int(), max(highest + 1, least))
-    return sum_groups(weights if weights.dtype == torch.float32 else weights.double(), 0, by, precision)
+    index = bins if bins.dtype in LABEL_TYPES else bins.int()
+    rows = weights if weights.dtype == torch.float32 else weights.double()
+    return sum_by(
+        index, rows, 0, by_index(precision, negatives="skipped"), Extras(size=max(highest + 1, least))
+    )
 
 
 def segment_reduce(
@@ -87,7 +92,8 @@ def _sum_segments(
     rows: Tensor, offsets: Tensor, precision: str, reduce: str, initial: float | None
 ) -> Tensor:
     if not initial:
-        return sum_groups(rows, 0, Grouping(offsets), precision, "mean" if reduce == "mean" else "total")
+        how = by_index(precision, reduce).replaced(Grouped(labels="offsets"))
+        return sum_by(offsets, rows, 0, how, Extras((nan,) * how.epilogue.numbers, len(offsets) - 1))
     rules.require_scalar(initial, rows.dtype)
     # One more result takes the rows before the first segment and after the last.
     size, offsets = offsets.shape[0], offsets.long().contiguous()
@@ -96,5 +102,5 @@ def _sum_segments(
     is_bad = (offsets[1:] < offsets[:-1]).any() | (offsets[0] < 0) | (offsets[-1] > rows.shape[0])
     index.masked_fill_(is_bad, size)  # which fails as out of range, with no wait for the GPU
     results = rows.new_full((size, *rows.shape[1:]), initial)
-    update_rows(results, 0, index, rows, Combination(precision))
+    update_rows(results, 0, index, rows, by_index(precision, initial=True))
     return results[:-1]

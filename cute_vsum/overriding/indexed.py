@@ -1,16 +1,18 @@
 """`index_add`, `scatter_add`, `scatter_reduce` and `index_put`: each checks a call and returns its update."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from cute_vsum.ir import Reduction, resolved
 from cute_vsum.overriding import rules
 from cute_vsum.overriding.forms import Update
 from cute_vsum.overriding.kept_sorts import sorts_of
-from cute_vsum.overriding.rows import Combination, update_at, update_rows
+from cute_vsum.overriding.rows import by_index, update_at, update_rows
 from cute_vsum.overriding.rules import FLOATS, INEXACT, require, require_type
-from cute_vsum.runtime.checks import LABEL_TYPES, resolve_dims
+from cute_vsum.runtime.checks import LABEL_TYPES
 from cute_vsum.runtime.sorting import wrapped
 
 
@@ -20,14 +22,14 @@ def index_add(
     if not _has_sums(tensor, index):
         return None
     dim = _check_operands(tensor, dim, index, source)
-    require(index.dim() <= 1 and source.dim() == tensor.dim(), "the ranks do not match")
+    require(index.dim() <= 1 and source.dim() == tensor.dim(), "the numbers of dimensions differ")
     index, source, shape = _with_a_dim(index), _with_a_dim(source), _with_a_dim(tensor).shape
     require(source.shape == (*shape[:dim], index.shape[0], *shape[dim + 1 :]), "the shapes do not match")
     if alpha != 1:
         rules.require_scalar(alpha, tensor.dtype)
         source = source * alpha
-    how = Combination(precision, kept_sorts=sorts_of(index, index.shape[0], shape[dim]))
-    return lambda target: update_rows(_with_a_dim(target), dim, index, source, how)
+    how, sorts = by_index(precision, initial=True), sorts_of(index, index.shape[0], shape[dim])
+    return lambda target: update_rows(_with_a_dim(target), dim, index, source, how, sorts)
 
 
 def scatter_add(precision: str, tensor: Tensor, dim: int, index: Tensor, source: Tensor) -> Update | None:
@@ -50,13 +52,12 @@ def scatter_reduce(
         require_type(tensor.dtype, FLOATS)
     dim = _check_operands(tensor, dim, index, source)
     index, source, shape = _with_a_dim(index), _with_a_dim(source), _with_a_dim(tensor).shape
-    require(index.dim() == source.dim() == len(shape), "the ranks do not match")
+    require(index.dim() == source.dim() == len(shape), "the numbers of dimensions differ")
     # Only the corners that the index covers take part.
     reached = (*index.shape[:dim], shape[dim], *index.shape[dim + 1 :])
     source = _corner(source, index.shape)
-    sorts = sorts_of(index, index.shape[dim], shape[dim])
-    how = Combination(precision, "mean" if reduce == "mean" else "total", include_self, sorts)
-    return lambda target: _scatter(_corner(_with_a_dim(target), reached), dim, index, source, how)
+    how, sorts = by_index(precision, reduce, include_self), sorts_of(index, index.shape[dim], shape[dim])
+    return lambda target: _scatter(_corner(_with_a_dim(target), reached), dim, index, source, how, sorts)
 
 
 def index_put(
@@ -77,9 +78,8 @@ def index_put(
         dim = len(indices) - 1
         shape = (*tensor.shape[:dim], index.numel(), *tensor.shape[dim + 1 :])
         source = values if values.shape == shape else values.expand(shape)
-        return lambda target: update_rows(
-            target, dim, index, source, Combination(precision, negatives="wrapped")
-        )
+        how = by_index(precision, initial=True, negatives="wrapped")
+        return lambda target: update_rows(target, dim, index, source, how)
 
     by_dim = _positions_by_dim(tensor, indices)
     dims, positions = list(by_dim), torch.broadcast_tensors(*by_dim.values())
@@ -87,11 +87,13 @@ def index_put(
         return None
 
     # The indices' shape stands where their dimensions stood if those are neighbours, and otherwise first.
-    rank, start = positions[0].dim(), dims[0] if dims[-1] - dims[0] < len(dims) else 0
+    ndim, start = positions[0].dim(), dims[0] if dims[-1] - dims[0] < len(dims) else 0
     others = [extent for dim, extent in enumerate(tensor.shape) if dim not in by_dim]
     values = values.expand([*others[:start], *positions[0].shape, *others[start:]])
-    values = values.movedim(tuple(range(start, start + rank)), tuple(range(rank)))
-    return partial(update_at, dims=dims, positions=positions, source=values, how=Combination(precision))
+    values = values.movedim(tuple(range(start, start + ndim)), tuple(range(ndim)))
+    return partial(
+        update_at, dims=dims, positions=positions, source=values, how=by_index(precision, initial=True)
+    )
 
 
 def _only_vector(tensor: Tensor, indices: list[Tensor | None]) -> Tensor | None:
@@ -128,16 +130,16 @@ def _positions_by_dim(tensor: Tensor, indices: list[Tensor | None]) -> dict[int,
     return by_dim
 
 
-def _scatter(target: Tensor, dim: int, index: Tensor, source: Tensor, how: Combination) -> None:
+def _scatter(target: Tensor, dim: int, index: Tensor, source: Tensor, how: Reduction, sorts: Any) -> None:
     """Dimensions along which the index was expanded stay whole, as the columns of rows."""
     dims = [d for d in range(index.dim()) if d == dim or (index.stride(d) and index.shape[d] > 1)]
     if len(dims) < index.dim():  # a needless view would have its own version, and so undo a kept sort
         index = index.as_strided([index.shape[d] for d in dims], [index.stride(d) for d in dims])
     if len(dims) == 1:
-        return update_rows(target, dim, index, source, how)
+        return update_rows(target, dim, index, source, how, sorts)
     grid = torch.meshgrid(*(torch.arange(n, device=index.device) for n in index.shape), indexing="ij")
     positions = [index if d == dim else own for d, own in zip(dims, grid, strict=True)]
-    update_at(target, dims, positions, source.movedim(dims, list(range(len(dims)))), how)
+    update_at(target, dims, positions, source.movedim(dims, list(range(len(dims)))), how, sorts)
 
 
 def _has_sums(tensor: Tensor, terms: Tensor) -> bool:
@@ -149,7 +151,7 @@ def _check_operands(tensor: Tensor, dim: int, index: Tensor, source: Tensor) -> 
     require_type(tensor.dtype, INEXACT)
     rules.require_alike(tensor, source)
     rules.require_index(index, tensor)
-    return (resolve_dims((dim,), tensor.dim()) or (0,))[0]
+    return (resolved((dim,), tensor.dim()) or (0,))[0]
 
 
 def _with_a_dim(tensor: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from cute_vsum.plan.sort import MOST_SHORT_SORT_ROWS
 from cute_vsum.runtime.sorting import MAX_KEPT_SORTS
 from cute_vsum.support.torch_private import current_stream, version_of
 
-Sorts = dict[Any, Any]  # as `Grouping.kept_sorts`
+Sorts = dict[Any, Any]  # as `Extras.sorts`
 
 # For each view, its version and its sorts. They are freed with the storage.
 _kept: WeakKeyDictionary[torch.UntypedStorage, dict[Hashable, tuple[int, Sorts]]] = WeakKeyDictionary()

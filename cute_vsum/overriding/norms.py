@@ -6,11 +6,12 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
-from cute_vsum.ir.terms import NORMS
+from cute_vsum import runtime
+from cute_vsum.api import magnitudes
+from cute_vsum.ir import Along, Listed, Mapping, Reduction, norm_of_order, resolved
 from cute_vsum.overriding import rules
-from cute_vsum.overriding.rules import INEXACT, require, require_type
-from cute_vsum.runtime import call, checks, lists
-from cute_vsum.runtime.options import Options, term_of_norm
+from cute_vsum.overriding.rules import INEXACT, described, require, require_type
+from cute_vsum.runtime.checks import NAMES
 from cute_vsum.support.torch_private import foreach_abs
 
 _UNROUNDED_ORDERS = (0, inf, -inf)  # a count, a maximum and a minimum
@@ -28,45 +29,38 @@ def norm(
     if order in _UNROUNDED_ORDERS or not tensor.numel():
         return None
     dims = rules.dims_of(tensor, dim)
-    options = _options(precision, tensor, 2 if order is None else order, dtype, dims, keepdim)
+    reduction = _norm_of(precision, tensor, 2 if order is None else order, dtype, Along(dims, keepdim))
     if tensor.dtype in (torch.float64, torch.complex128) and _has_single_terms(tensor, dims):
         return None  # torch takes their magnitudes, where our squares could overflow
-    if not tensor.is_complex():
-        return call.run(options, (tensor,))[0]
-    if options.sink != "root":
-        return call.run(options, (tensor.to(dtype or tensor.dtype).abs(),))[0]
-    options = options._replace(dim=checks.with_parts(dims, tensor.dim()))
-    result, _ = call.run(options, (torch.view_as_real(tensor),))
-    return result.squeeze(-1) if keepdim else result
+    if magnitudes.are_complex(reduction, [tensor]):
+        return magnitudes.run(lambda *call: runtime.run(*call)[0], reduction, [tensor], None)
+    return runtime.run(
+        reduction, (tensor.to(dtype or tensor.dtype).abs() if tensor.is_complex() else tensor,)
+    )[0]
 
 
 def foreach_norm(
     precision: str, tensors: list[Tensor], order: float = 2, dtype: torch.dtype | None = None
 ) -> list[Tensor] | None:
     is_uniform = len(set(map(attrgetter("dtype", "device"), tensors))) == 1
-    if order not in NORMS or not is_uniform or tensors[0].is_complex():
+    if order not in (1, 2) or not is_uniform or tensors[0].is_complex():
         return None  # unless the order rounds no sum, torch then calls `norm` on each tensor
-    norms, _ = lists.run(_options(precision, tensors[0], order, dtype)._replace(form="each"), tensors)
+    (norms,) = runtime.run(_norm_of(precision, tensors[0], order, dtype, Listed(each=True)), tensors)
     return list(foreach_abs(norms.unbind()))  # copies them together, each to a storage of its own
 
 
 def _has_single_terms(tensor: Tensor, dims: tuple[int, ...] | None) -> bool:
-    summed = checks.resolve_dims(dims, tensor.dim()) or range(tensor.dim())
+    summed = resolved(dims, tensor.dim()) or range(tensor.dim())
     return all(tensor.shape[dim] == 1 for dim in summed)
 
 
-def _options(
-    precision: str,
-    tensor: Tensor,
-    order: float,
-    dtype: torch.dtype | None,
-    dims: tuple[int, ...] | None = None,
-    keepdim: bool = False,
-) -> Options:
-    require(type(order) in (int, float) and order in NORMS, "the order is neither 1 nor 2")
+def _norm_of(
+    precision: str, tensor: Tensor, order: float, dtype: torch.dtype | None, mapping: Mapping
+) -> Reduction:
+    require(type(order) in (int, float) and order in (1, 2), "the order is neither 1 nor 2")
     require_type(tensor.dtype, INEXACT)
     if dtype is not None:
         is_wider = torch.promote_types(tensor.dtype, dtype) == dtype
         require(is_wider and dtype.is_complex == tensor.is_complex(), "dtype is no wider form of the input's")
-    transform, sink, precision = term_of_norm(order, precision)
-    return Options(dims, keepdim, (dtype or tensor.dtype).to_real(), precision, "auto", transform, sink=sink)
+    result = NAMES[(dtype or tensor.dtype).to_real()]
+    return described(mapping, result=result, **norm_of_order(order, precision))

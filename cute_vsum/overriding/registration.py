@@ -1,4 +1,4 @@
-"""Keeps our kernels in torch's dispatcher while a scope is open, and hands back what they refuse."""
+"""Keeps our kernels in torch's dispatcher while a scope is open. What they refuse falls back to torch's."""
 
 import re
 import threading
@@ -96,10 +96,10 @@ class Registration:
             for scope in scopes:
                 scope.taken[operator.name] += 1
             return result
-        return _hand_back(operator, reason, scopes, partial(original, keys, *args, **kwargs), args[0])
+        return _fall_back(operator, reason, scopes, partial(original, keys, *args, **kwargs), args[0])
 
 
-def _hand_back(
+def _fall_back(
     operator: Operator, reason: str, scopes: tuple[Scope, ...], original: Callable[[], Any], first: Any
 ) -> Any:
     """Torch's kernel runs even in a strict scope, so that a bad call raises torch's own error."""

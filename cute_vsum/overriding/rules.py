@@ -3,11 +3,13 @@
 These checks need not tell a bad call from one that is only beyond us: torch's kernel does that.
 """
 
+from functools import lru_cache
 from typing import Final
 
 import torch
 from torch import Tensor
 
+from cute_vsum.ir import describe
 from cute_vsum.runtime.checks import LABEL_TYPES
 
 FLOATS: Final = frozenset((torch.float64, torch.float32, torch.float16, torch.bfloat16))
@@ -15,6 +17,7 @@ INEXACT: Final = FLOATS | {torch.complex64, torch.complex128}
 INTEGERS: Final = frozenset((torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64))
 MOST_DIMS: Final = 64  # that torch reduces
 
+described = lru_cache(1024)(describe)
 _has_names = getattr(Tensor, "has_names", lambda tensor: False)  # newer releases of torch have no names
 
 

@@ -4,12 +4,13 @@ import inspect
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial, wraps
-from typing import ParamSpec, Self, TypeVar
+from typing import Never, ParamSpec, Self, TypeVar
 
 import torch
 
+from cute_vsum.ir import Precision, describe
 from cute_vsum.overriding.registration import Registration, Scope
-from cute_vsum.runtime.options import Options, Precision, check_flag, options_of
+from cute_vsum.runtime.checks import check_flag
 from cute_vsum.support.torch_private import check_override
 
 Arguments = ParamSpec("Arguments")
@@ -87,7 +88,7 @@ class Override:
         return "\n".join([title, *map(str.rstrip, lines)])
 
 
-def override(*, precision: Precision = "high", strict: bool = False) -> Override:
+def override(*misplaced: Never, precision: Precision = "high", strict: bool = False) -> Override:
     """Serve torch's own sums of CUDA tensors with our kernels, in every thread and in backward passes.
 
     Result types, shapes, strides and errors stay torch's. CPU tensors and the kernels that Inductor
@@ -97,7 +98,9 @@ def override(*, precision: Precision = "high", strict: bool = False) -> Override
         precision: As in `reduce`.
         strict: Raise a RuntimeError for a sum that would be handed back to torch's kernel.
     """
-    options_of(Options(precision=precision))
+    if misplaced:
+        raise TypeError("override takes its options by name, and as a decorator it is written @override()")
+    describe(precision=precision)
     check_flag("strict", strict)
     if not hasattr(torch.library, "get_kernel"):
         raise RuntimeError(

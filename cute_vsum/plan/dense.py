@@ -17,7 +17,7 @@ MAX_LIST_ENTRIES = 16384  # keeps a launch's partials within the workspace
 
 def span_spec(spec: KernelSpec, card: Card) -> KernelSpec:
     spec = _with_tile(spec._replace(mapping="span"), tuning.DENSE_TILE)
-    return spec if spec.is_fixed_point else spec._replace(min_blocks=tuning.dense_blocks(spec, card))
+    return spec if spec.has_cells else spec._replace(min_blocks=tuning.dense_blocks(spec, card))
 
 
 def plan_span(spec: KernelSpec, row: DenseRow, most_count: int, card: Card) -> Step:
@@ -31,7 +31,7 @@ def plan_span(spec: KernelSpec, row: DenseRow, most_count: int, card: Card) -> S
 
 
 def most_list_entries(spec: KernelSpec, each: bool) -> int:
-    return PARTIAL_WORDS // grids.tile_words(spec, 1, 1) if each and spec.is_fixed_point else MAX_LIST_ENTRIES
+    return PARTIAL_WORDS // grids.tile_words(spec, 1, 1) if each and spec.has_cells else MAX_LIST_ENTRIES
 
 
 def plan_list(spec: KernelSpec, each: bool, most_entries: int, most_count: int, card: Card) -> Step:
@@ -44,18 +44,18 @@ def plan_list(spec: KernelSpec, each: bool, most_entries: int, most_count: int, 
     tile = ListTile(min(even_share, stripe * spec.most_vectors).bit_length() - 1)
     entries = min(most_entries, most_list_entries(spec, each))
     blocks = grids.list_grid(spec, tile, entries, most_count).splits
-    words = grids.tile_words(spec, 1, blocks) * (entries if each and spec.is_fixed_point else 1)
+    words = grids.tile_words(spec, 1, blocks) * (entries if each and spec.has_cells else 1)
     return Step(with_countable_splits(spec, blocks), tile, FIRST_PARTIAL_WORD + words)
 
 
 def with_countable_splits(spec: KernelSpec, splits: int) -> KernelSpec:
     """Fixed-point splits that are too many to count in each word take tickets instead."""
-    too_many = spec.is_fixed_point and spec.finish == "single_pass" and splits > COUNTED_SPLITS
+    too_many = spec.has_cells and spec.finish == "single_pass" and splits > COUNTED_SPLITS
     return spec._replace(finish="atomic") if too_many else spec
 
 
 def _with_tile(spec: KernelSpec, tile: DenseTile) -> KernelSpec:
     spec = spec._replace(items=VECTOR_BYTES // max(spec.operand_bytes))
-    if spec.is_fixed_point:
-        tile = DenseTile(tuning.fixed_point_threads(spec), tuning.fixed_point_loads(spec))
+    if spec.has_cells:
+        tile = DenseTile(tuning.cell_threads(spec), tuning.cell_loads(spec))
     return spec._replace(max_threads=tile.max_threads, loads=tile.loads)

@@ -57,6 +57,10 @@ class ScatterTile(NamedTuple):
     blocks: int  # unless the columns need more
 
 
+class SortTile(NamedTuple):
+    blocks: int  # if they have room for the buckets
+
+
 class Grid(NamedTuple):
     """`tiles * splits` blocks."""
 
@@ -66,11 +70,6 @@ class Grid(NamedTuple):
     teams: Any = 1
     tiles: Any = 1
     tiles_per_launch: Any = 1
-
-
-TILES: dict[str, Any] = {"span": SpanTile, "list": ListTile, "each": ListTile}
-TILES |= {"rows": StridedTile, "columns": StridedTile}
-TILES |= {"segments": SegmentTile, "sorted": SegmentTile, "scatter": ScatterTile}
 
 
 def ceil_div(numerator: Any, denominator: Any) -> Any:
@@ -111,9 +110,9 @@ def tile_words(spec: KernelSpec, teams: Any, splits: Any) -> Any:
     """Return the workspace that the splits of one tile meet in."""
     partials = teams * spec.width * spec.partial_words * splits
     # Fixed-point and atomic splits add into one place, which has a ticket.
-    shared = spec.with_fallback() if spec.fallback else spec
+    shared = spec.with_fallback()
     shared_words = teams * shared.partial_words + 1
-    if spec.is_fixed_point or spec.finish == "atomic":
+    if spec.has_cells or spec.finish == "atomic":
         return shared_words
     return partials + shared_words if spec.fallback else partials
 

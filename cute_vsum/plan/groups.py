@@ -6,8 +6,9 @@ A *row* is a position along the grouped dimension, and a *column* a position in 
 from collections.abc import Sequence
 from typing import Final, NamedTuple
 
-from cute_vsum.ir.problem import choose_accumulator, choose_bounds
 from cute_vsum.plan import table
+from cute_vsum.plan.accumulators import choose_accumulator
+from cute_vsum.plan.arguments import ScatterSizes
 from cute_vsum.plan.grids import ScatterTile, SegmentTile, ceil_div
 from cute_vsum.plan.layout import Axis
 from cute_vsum.plan.planner import Planner
@@ -59,23 +60,13 @@ class ScatterClass(NamedTuple):
     is_wide: bool
 
 
-class Passes(NamedTuple):
-    """Where a table of all outputs would be too large, each pass over the input serves some."""
-
-    padded_width: int
-    table_words: int
-    window: tuple[int, int]  # the first plane, and the end
-    rounds: int
-    parts: list[tuple[int, int]]  # the first output, and how many
-
-
 class GroupPlanner:
     def __init__(self, planner: Planner, card: Card) -> None:
         self._planner, self._card = planner, card
         problem = planner.spec.problem._replace(lengths="counted")
-        # Atomics add in any order, so only fixed point is repeatable there.
+        # Atomics add in any order, so only an associative accumulator is repeatable there.
         accumulator = planner.spec.accumulator
-        if not problem.term.is_integer:
+        if not accumulator.is_associative:
             accumulator = choose_accumulator(problem, "exact", 0)
         self._scatter_spec = planner.spec._replace(
             program="scatter", mapping="scatter", problem=problem, accumulator=accumulator, items=1
@@ -94,21 +85,22 @@ class GroupPlanner:
         is_narrow = job.width <= MOST_SCATTERED_COLUMNS
         return is_narrow and table_bytes <= TABLE_BYTES_WORTH_A_SORT + TABLE_BYTES_WORTH_A_ROW * rows
 
-    def passes(self, job: GroupedSum) -> Passes:
+    def passes(self, job: GroupedSum) -> list[ScatterSizes]:
+        """Where a table of all outputs would be too large, each pass over the input serves some."""
         spec, rows = self._scatter_spec, job.rows[0]
         padded, words = table.padded_width(job.width), table.words_per_output(spec, rows)
         outputs = job.groups * padded
         count = max(ceil_div(outputs, min(self._memory_limit(job) // 8, 2**NARROW_INDEX_BITS) // words), 1)
         each = ceil_div(outputs, count * WARP_THREADS) * WARP_THREADS  # so that the planes start on sectors
-        # Even no outputs have their index checked.
-        parts = [(first, min(each, outputs - first)) for first in range(0, outputs or 1, each or 1)]
         table_words = table.HEADER_WORDS + each * words
         at_stake = TABLE_BYTES_WORTH_A_READ * (self._input_bytes(job) + 8 * rows)  # in a second round
         is_large = 8 * table_words > max(TABLE_BYTES_WORTH_A_ROUND, at_stake)
-        has_carries = rows > table.rows_per_launch(spec)  # which would leave any window
+        has_carries = rows > table.planes(spec).rows  # which would leave any window
         planes = table.all_planes(spec, rows)
-        window = table.usual_planes(spec) if is_large and not has_carries else planes
-        return Passes(padded, table_words, (window.start, window.stop), 1 + (window != planes), parts)
+        window = table.planes(spec).usual if is_large and not has_carries else planes
+        whole = job.groups, padded, table_words, window.start, window.stop, 1 + (window != planes)
+        firsts = range(0, outputs or 1, each or 1)  # even no outputs have their index checked
+        return [ScatterSizes(*whole, first, min(each, outputs - first)) for first in firsts]
 
     def classify_scatter(
         self, job: GroupedSum, labels: str, negatives: str
@@ -134,7 +126,7 @@ class GroupPlanner:
         if isinstance(kind, ScatterClass):
             return [_scatter_step(self._scatter_spec, kind, self._card)]
         spec = self._planner.spec._replace(program="segments")
-        bounds = choose_bounds(spec.problem) if spec.is_fixed_point else None
+        bounds = spec.accumulator.bounds(spec.problem)
         if bounds is None:
             return [segment_step(spec, kind, self._card)]
         repair = spec._replace(program="repair_segments")
@@ -167,7 +159,7 @@ def _padded(job: GroupedSum) -> list[Axis]:
 
 
 def _scatter_step(spec: KernelSpec, kind: ScatterClass, card: Card) -> Step:
-    is_simple = len(spec.readers) == 1 and spec.problem.channels == 1 and spec.accumulator != "limbs"
+    is_simple = len(spec.readers) == 1 and spec.problem.channels == 1 and not spec.accumulator.is_heavy
     threads = 1024 if is_simple and not kind.is_wide else 512  # the others need more registers
     spec = spec._replace(
         labels=kind.labels,

@@ -3,10 +3,22 @@
 from collections.abc import Iterator, Sequence
 from itertools import product
 from operator import itemgetter, mul
+from typing import NamedTuple
 
 # An extent, then the stride of each operand and of the output, in elements. The output's is zero along an
 # axis that is summed. Plain tuples and plain loops, because a new shape is planned on the caller's time.
 Axis = tuple[int, ...]
+
+
+class Job(NamedTuple):
+    """`outputs` sums of `terms` terms each."""
+
+    kept: list[Axis]
+    summed: list[Axis]
+    outputs: int
+    terms: int
+    is_total: bool  # its order of additions may depend on its address, which a row's may not
+
 
 _input_stride = itemgetter(1)
 
@@ -36,10 +48,10 @@ def _continues(inner: Axis, outer: Axis) -> bool:
     return True
 
 
-def rows(outputs: int, count: int, operands: int) -> tuple[list[Axis], list[Axis]]:
-    """Return what `coalesce` does for contiguous operands, summed along their trailing dimensions."""
+def rows(outputs: int, count: int, operands: int, is_total: bool) -> Job:
+    """Return what `coalesce` makes of contiguous operands, summed along their trailing dimensions."""
     kept, summed = (outputs,) + (count,) * operands + (1,), (count,) + (1,) * operands + (0,)
-    return [kept] * (outputs != 1), [summed] * (count != 1)
+    return Job([kept] * (outputs != 1), [summed] * (count != 1), outputs, count, is_total)
 
 
 def broadcast(shape: Sequence[int], strides: Sequence[int], rank: int) -> tuple[int, ...]:

@@ -8,22 +8,23 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Any
 
-from cute_vsum.ir.problem import Problem
+from cute_vsum.ir import Problem
 from cute_vsum.plan import dense, layout, strided, tuning
-from cute_vsum.plan.layout import Axis
+from cute_vsum.plan.accumulators import Accumulator
+from cute_vsum.plan.layout import Axis, Job
 from cute_vsum.plan.spec import VECTOR_BYTES, KernelSpec, Plan
 from cute_vsum.plan.strided import StridedClass
 from cute_vsum.plan.tuning import Card
 
 Class = tuple[Any, ...]  # "span", "strided" or "list", and then that kind's fields
-Sizes = tuple[int, ...]  # as `spec.Step` says
+Sizes = tuple[int, ...]  # the sizes and then the axes of `arguments.Arguments`
 
 
 class Planner:
-    def __init__(self, problem: Problem, accumulator: str, strategy: str, card: Card) -> None:
+    def __init__(self, problem: Problem, accumulator: Accumulator, strategy: str, card: Card) -> None:
         # One launch was the fastest repeatable finish at every size measured.
         finish = "single_pass" if strategy == "auto" else strategy
-        self._vectors = ("vector",) * len(problem.term.operands)
+        self._vectors = ("vector",) * len(problem.operands)
         self.spec = spec = KernelSpec("sum", card.arch, problem, accumulator, finish, readers=self._vectors)
         self._card = card
         self._bytes = spec.operand_bytes
@@ -34,28 +35,18 @@ class Planner:
         self._no_axis = (1,) + (0,) * len(self._dense_strides)
         # Only rows have bounds.
         self._not_spans = tuning.BOUNDED_TOTALS if strided.most_terms_with_split_fallback(spec) else ()
-        self._any_order = spec.is_fixed_point or accumulator == "int64"
+        self._any_order = accumulator.is_associative
 
-    def classify(
-        self,
-        kept: list[Axis],
-        summed: list[Axis],
-        outputs: int,
-        count: int,
-        addresses: Sequence[int],
-        is_total: bool,
-    ) -> tuple[Class, Sizes]:
-        """Sort `outputs` sums of `count` terms. Only the addresses' places within a vector count.
-
-        A span's order of additions depends on its address. A total allows that, and a row does not.
-        """
+    def classify(self, job: Job, addresses: Sequence[int]) -> tuple[Class, Sizes]:
+        """The addresses begin with the operands'. Only their places within a vector count."""
+        kept, summed, outputs, count, is_total = job
         if count <= 1:
             summed = [(count, *(self._no_axis[1:] if kept else self._dense_strides))]
         run = summed[0]
         if not kept:
             is_span = len(summed) == 1 and run[1:] == self._dense_strides and count not in self._not_spans
             if is_span and (is_total or self._any_order):
-                readers = self._vectors if len(addresses) == 1 else self._span_readers(addresses)
+                readers = self._vectors if len(self._bytes) == 1 else self._span_readers(addresses)
                 return ("span", readers, bisect_left(self._row_counts, count), count.bit_length()), (count,)
             kept = [self._no_axis]
         # One binary serves up to two kept axes.
@@ -77,9 +68,8 @@ class Planner:
         self, outputs: int, count: int, addresses: Sequence[int], is_total: bool
     ) -> tuple[Class, Sizes]:
         """`classify`, sooner, for operands whose rows follow each other."""
-        if count <= 1 or len(addresses) > 1:
-            kept, summed = layout.rows(outputs, count, len(addresses))
-            return self.classify(kept, summed, outputs, count, addresses, is_total)
+        if count <= 1 or len(self._bytes) > 1:
+            return self.classify(layout.rows(outputs, count, len(self._bytes), is_total), addresses)
         if outputs == 1 and (is_total or self._any_order) and count not in self._not_spans:
             return ("span", self._vectors, bisect_left(self._row_counts, count), count.bit_length()), (count,)
         size = self._bytes[0]
@@ -134,6 +124,6 @@ class Planner:
         """The kernel aligns the input's vectors. The other operands' follow only if they start alike."""
         phases = [
             address // size % self._span_spec.items
-            for address, size in zip(addresses, self._bytes, strict=True)
+            for address, size in zip(addresses, self._bytes, strict=False)
         ]
         return tuple(["vector" if phase == phases[0] else "scalars" for phase in phases])

@@ -32,7 +32,7 @@ class SegmentClass(NamedTuple):
 
 
 def segment_step(spec: KernelSpec, kind: SegmentClass, card: Card) -> Step:
-    items = 1 if spec.is_fixed_point else kind.items
+    items = 1 if spec.has_cells else kind.items
     while items > 1 and items * spec.node_words > MAX_THREAD_WORDS:
         items //= 2
     log_vectors = max(kind.log_width - (items.bit_length() - 1), 0)
@@ -53,7 +53,7 @@ def segment_step(spec: KernelSpec, kind: SegmentClass, card: Card) -> Step:
         items=items,
         readers=kind.readers if items > 1 else spec.readers,
         loads=2**log_loads,
-        max_threads=min(SEGMENT_THREADS, tuning.fixed_point_threads(spec) if spec.is_fixed_point else 1024),
+        max_threads=min(SEGMENT_THREADS, tuning.cell_threads(spec) if spec.has_cells else 1024),
         kept_ndim=kind.kept_ndim,
         summed_ndim=1,
         wide=is_wide,
@@ -70,7 +70,7 @@ def segment_step(spec: KernelSpec, kind: SegmentClass, card: Card) -> Step:
 
 def _log_leaf(spec: KernelSpec, log_slots: int, log_length: int) -> int:
     """Small leaves spread a long group well. But each is searched for, and its node takes memory."""
-    if spec.is_fixed_point or (log_slots == LOG_WARP_THREADS and log_length <= 8):
+    if spec.has_cells or (log_slots == LOG_WARP_THREADS and log_length <= 8):
         log_leaf = log_slots + 9
     else:
         log_leaf = log_slots + (7 if log_length > 0 else 6)
@@ -84,7 +84,7 @@ def _with_occupancy(spec: KernelSpec, log_length: int) -> KernelSpec:
     is_simple = (
         len(spec.readers) == 1 and spec.problem.channels == 1 and spec.kept_ndim == 2 and not spec.wide
     )
-    if not is_simple or spec.accumulator not in ("float32", "float64", "interval") or spec.arch != 90:
+    if not is_simple or not spec.accumulator.is_lean or spec.arch != 90:
         return spec  # it has no registers to spare
     if spec.items == 1:
         return spec._replace(min_blocks=10 if spec.operand_bytes[0] <= 4 and not spec.takes_turns else 6)

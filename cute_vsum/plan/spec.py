@@ -5,11 +5,12 @@ A *vector* is the `items` neighbouring elements that a thread reads at once. A *
 tiles are few, several blocks *split* each one's terms, and meet through *partials* in the workspace.
 """
 
+import zlib
 from typing import Final, NamedTuple
 
+from cute_vsum.ir import Problem
 from cute_vsum.ir.dtypes import TYPES
-from cute_vsum.ir.problem import FIXED_POINT, Problem
-from cute_vsum.plan import superaccumulator
+from cute_vsum.plan.accumulators import FLOAT64, Accumulator
 
 VECTOR_BYTES: Final = 16
 SECTOR_BYTES: Final = 32
@@ -27,8 +28,7 @@ FIRST_PARTIAL_WORD: Final = 48
 WORKSPACE_WORDS: Final = 120 * 1024  # 960 KiB
 PARTIAL_WORDS: Final = WORKSPACE_WORDS - FIRST_PARTIAL_WORD
 
-# Workspace words for one running sum of each accumulator that lives in registers.
-REGISTER_WORDS: Final = {"float32": 1, "float64": 1, "int64": 2, "interval": 2, "compensated": 3}
+NAME_LENGTH: Final = 60  # of a kernel, before its hash; profilers show some 70 characters
 
 
 class KernelSpec(NamedTuple):
@@ -44,12 +44,14 @@ class KernelSpec(NamedTuple):
     segments groups of rows, by offsets; vectors lie across outputs
     sorted   the same, with the rows in the order of a sorted index
     scatter  groups of rows, by an index that is not sorted
+    sort     an index, to be sorted
+    none     for a program that reads one fixed thing
     """
 
     program: str  # a key of kernels.programs.PROGRAMS
     arch: int  # 90 for sm_90
     problem: Problem = Problem()
-    accumulator: str = "float64"
+    accumulator: Accumulator = FLOAT64
     finish: str = "single_pass"  # or "two_pass", "atomic", or "alone" where a team is one thread
     mapping: str = "span"
     items: int = 4
@@ -63,10 +65,9 @@ class KernelSpec(NamedTuple):
     wide: bool = False  # outputs and vectors are counted in 64 bits
     # Where bounds leave a result undecided: the block starts over with this accumulator, or, if there
     # is none, marks the output for a "repair" program.
-    fallback: str | None = None
+    fallback: Accumulator | None = None
     labels: str = "int64"  # the type of the offsets or the index
-    # A negative index is "skipped"; or "refused", as one too large is; or "wrapped", to count from the end.
-    negatives: str = "skipped"
+    negatives: str = "skipped"  # as in `ir.mappings.Grouped`
     is_thin: bool = False  # a sum by offsets has about as many groups as rows, or more
 
     @property
@@ -79,12 +80,12 @@ class KernelSpec(NamedTuple):
         return self.wide or self.is_thin or self.is_repair
 
     @property
-    def is_fixed_point(self) -> bool:
-        return self.accumulator in FIXED_POINT
+    def has_cells(self) -> bool:
+        return self.accumulator.has_cells
 
     @property
     def is_bounds(self) -> bool:
-        return self.accumulator in ("interval", "compensated")
+        return self.accumulator.is_bounds
 
     @property
     def has_dependent(self) -> bool:
@@ -94,11 +95,11 @@ class KernelSpec(NamedTuple):
     @property
     def passes_on_lossless(self) -> bool:
         """Whether a partial is an interval whose bounds agree, so that one of them does for both."""
-        return self.accumulator == "interval" and self.fallback is not None
+        return self.accumulator.can_be_lossless and self.fallback is not None
 
     @property
     def operand_bytes(self) -> tuple[int, ...]:
-        return tuple(TYPES[name].size for name in self.problem.term.operands)
+        return tuple(TYPES[name].size for name in self.problem.operands)
 
     @property
     def width(self) -> int:
@@ -112,14 +113,12 @@ class KernelSpec(NamedTuple):
 
     @property
     def limbs(self) -> range:
-        return superaccumulator.limbs_in_use(self.accumulator, self.problem.term)
+        return self.accumulator.limbs(self.problem)
 
     @property
     def channel_words(self) -> int:
         """Workspace words that carry one sum to another block."""
-        if self.is_fixed_point:
-            return len(self.limbs) + 2  # and the two infinities
-        return 1 if self.passes_on_lossless else REGISTER_WORDS[self.accumulator]
+        return 1 if self.passes_on_lossless else self.accumulator.partial_words(self.problem)
 
     @property
     def partial_words(self) -> int:
@@ -128,38 +127,39 @@ class KernelSpec(NamedTuple):
     @property
     def node_words(self) -> int:
         """The 64-bit words of a thread's settled sums, as a sum by groups keeps them in memory."""
-        return self.width * (self.problem.channels if self.accumulator == "int64" else self.partial_words)
+        is_whole = self.accumulator.is_associative and not self.has_cells  # a partial has an int64 in halves
+        return self.width * (self.problem.channels if is_whole else self.partial_words)
 
     @property
     def cell_rows(self) -> int:
-        """The 64-bit cells of shared memory in a thread's fixed-point accumulator."""
-        return self.problem.channels * (
-            superaccumulator.BINS if self.accumulator == "bins" else self.channel_words
-        )
+        """The 64-bit cells of shared memory that a thread adds into."""
+        return self.problem.channels * self.accumulator.cells(self.problem)
 
     @property
     def most_vectors(self) -> int:
         """How many vectors one thread may add: a whole number of batches of loads."""
-        if not self.is_fixed_point:
-            return self.with_fallback().most_vectors if self.fallback else 2**50
         ragged_ends = 2 * LINE_BYTES // WARP_THREADS  # single elements from either end of a span
-        terms = superaccumulator.terms_per_thread(self.accumulator, self.problem.term) - ragged_ends
+        terms = (self.fallback or self.accumulator).most_terms(self.problem) - ragged_ends
         return terms // (self.items * self.loads) * self.loads
 
     def with_fallback(self) -> "KernelSpec":
-        return self._replace(accumulator=str(self.fallback), fallback=None)
+        return self._replace(accumulator=self.fallback or self.accumulator, fallback=None)
+
+    def kernel_name(self, kernel: str) -> str:
+        """Return what a profiler shows: the main choices, and a hash that tells the others apart."""
+        problem, term, words = self.problem, self.problem.term, [kernel]
+        if self.mapping not in ("none", "sort"):
+            function = "" if isinstance(term.value, int) else term.value[0]
+            steps = [function, "abs" * term.is_absolute, "square" * (term.power > 1)]
+            steps += ["weighted" * term.is_weighted, "where" * term.is_selective, problem.epilogue.name]
+            words += [self.mapping * (self.mapping != kernel), problem.operands[0], *steps]
+            words += ["in", self.accumulator.name]
+        name = "_".join(filter(None, ["cute_vsum", *words]))[:NAME_LENGTH]
+        return f"{name}_{zlib.crc32(repr(self).encode()):08x}"
 
 
 class Step(NamedTuple):
-    """One call of a compiled function. Its arguments, all of them numbers, are in this order:
-
-    the mean of nothing, for a mean
-    the `tile`, which `plan.grids` defines for each mapping
-    the stream and the workspace
-    the addresses of the output, of the divisors if the problem has them, and of the operands
-    the sizes: a span's count; a list's entries and count; or the kept and then the summed `layout.Axis`;
-        or for groups what `launcher.GroupsLauncher` gives
-    """
+    """One call of a compiled function. `plan.arguments` has the rest of its arguments."""
 
     spec: KernelSpec
     tile: tuple[int, ...]

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from cute_vsum.ir.problem import choose_bounds
 from cute_vsum.plan import grids, tiles, tuning
 from cute_vsum.plan.dense import with_countable_splits
 from cute_vsum.plan.grids import StridedTile
@@ -42,11 +41,11 @@ class StridedClass(NamedTuple):
 
 def plan_strided(spec: KernelSpec, kind: StridedClass, card: Card) -> Plan:
     """An exact sum decides what it can by bounds in registers, and sums only the rest in fixed point."""
-    if spec.accumulator == "bins" and kind.log_count == 0 and spec.problem.sink != "state":
-        spec = spec._replace(accumulator="float64")  # which holds a lone term as it is
+    if kind.log_count == 0:
+        spec = spec._replace(accumulator=spec.accumulator.for_one_term(spec.problem))
     if plan := _plan_with_fallback(spec, kind, card):
         return plan
-    bounds = choose_bounds(spec.problem) if spec.is_fixed_point else None
+    bounds = spec.accumulator.bounds(spec.problem)
     if bounds is None or kind.log_outputs == 0:  # a lone hard output would be read twice for certain
         return [_step(spec, kind, card)]
     # A repair's blocks take the tiles in turn, so none may wait for another.
@@ -59,7 +58,8 @@ def most_terms_with_split_fallback(spec: KernelSpec) -> int:
 
     It must whenever its own sum has lost a bit. Products lose one at once, and long sums now and then.
     """
-    is_eligible = spec.accumulator == "bins" and choose_bounds(spec.problem) == "interval"
+    bounds = spec.accumulator.bounds(spec.problem)
+    is_eligible = spec.accumulator.joins_lossless and bounds is not None and bounds.can_be_lossless
     return tuning.most_lossless_terms(spec) if is_eligible and spec.finish == "single_pass" else 0
 
 
@@ -101,7 +101,7 @@ def _step(spec: KernelSpec, kind: StridedClass, card: Card) -> Step:
     words = 0
     if splits > 1 or spec.finish == "two_pass":
         words = min(grids.tile_words(spec, teams, splits) * grids.ceil_div(outputs, teams), PARTIAL_WORDS)
-    elif deal.members == 1 and spec.problem.sink != "state":
+    elif deal.members == 1 and spec.problem.epilogue.rounds:
         spec = spec._replace(finish="alone")
     spec = with_countable_splits(spec, splits)._replace(min_blocks=tiles.min_blocks(spec))
     needs_header = words or spec.has_dependent or is_repair
@@ -123,7 +123,7 @@ def _most_splits(spec: KernelSpec, tile: StridedTile, outputs: int, vectors: int
 
 def _plan_with_fallback(spec: KernelSpec, kind: StridedClass, card: Card) -> Plan | None:
     """Return one launch that holds both accumulators, where a second launch would cost more than that."""
-    bounds = choose_bounds(spec.problem) if spec.is_fixed_point and spec.finish == "single_pass" else None
+    bounds = spec.accumulator.bounds(spec.problem) if spec.finish == "single_pass" else None
     if bounds is None or _threads(spec) < tiles.THREADS:
         return None
     step = _step(spec._replace(accumulator=bounds, fallback=spec.accumulator), kind, card)
@@ -138,4 +138,4 @@ def _plan_with_fallback(spec: KernelSpec, kind: StridedClass, card: Card) -> Pla
 
 
 def _threads(spec: KernelSpec) -> int:
-    return tuning.fixed_point_threads(spec) if spec.is_fixed_point else tiles.THREADS
+    return tuning.cell_threads(spec) if spec.has_cells else tiles.THREADS

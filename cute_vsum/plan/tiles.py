@@ -9,7 +9,6 @@ from typing import NamedTuple
 from cute_vsum.plan.grids import MAX_BLOCKS
 from cute_vsum.plan.spec import (
     LINE_BYTES,
-    REGISTER_WORDS,
     SECTOR_BYTES,
     VECTOR_BYTES,
     WARP_THREADS,
@@ -62,7 +61,8 @@ def deal(spec: KernelSpec, sizes: Sizes, threads: int, card: Card) -> Deal:
 def min_blocks(spec: KernelSpec) -> int:
     """Return the blocks that an SM must have registers for. Only the simple kernels fit without spills."""
     simple = len(spec.readers) == 1 and spec.problem.channels == 1 and not spec.wide and spec.summed_ndim <= 2
-    if not simple or {spec.accumulator, spec.fallback} & {"compensated", "limbs"} or spec.items > 8:
+    is_heavy = spec.accumulator.is_heavy or spec.with_fallback().accumulator.is_heavy
+    if not simple or is_heavy or spec.items > 8:
         return 1
     is_tight = (spec.is_bounds and spec.width > 4) or (spec.fallback is not None and spec.arch != 90)
     # Short of registers, the compiler starts on a batch's first vector before it loads the others.
@@ -84,7 +84,7 @@ def _deal_rows(spec: KernelSpec, sizes: Sizes, threads: int, card: Card) -> Deal
     batches, least_batches = max(vectors // loads, 1), 2 if is_narrow else 1
     wanted = _full_card(card) // sizes.outputs
 
-    if spec.is_fixed_point:  # any order will do, and a thread's cells are slow to set up and to settle
+    if spec.has_cells:  # any order will do, and a thread's cells are slow to set up and to settle
         members = min(batches, threads, max(wanted, batches // 16, 1))
         blocks = 2 * _full_card(card) // threads
         return Deal(False, items, loads, threads // members, members, 4, MAX_SPLITS, blocks)
@@ -129,21 +129,21 @@ def _deal_columns(spec: KernelSpec, sizes: Sizes, threads: int, card: Card) -> D
     columns = TILE_COLUMNS // (4 if is_small else 2 if is_few else 1)
     teams = min(vectors, max(columns // items, 1))
     members = min(threads // teams, batches)
-    splits = MAX_SPLITS if spec.is_fixed_point else MOST_COLLECTED_PARTIALS // (teams * items)
+    splits = MAX_SPLITS if spec.has_cells else MOST_COLLECTED_PARTIALS // (teams * items)
     is_full = items * size == VECTOR_BYTES  # and so fewer threads keep the memory busy
-    per_multiprocessor = 2 if is_small or (is_few and is_full) else 4 if is_few or spec.is_fixed_point else 3
+    per_multiprocessor = 2 if is_small or (is_few and is_full) else 4 if is_few or spec.has_cells else 3
     blocks = card.multiprocessors * per_multiprocessor
     return Deal(True, items, loads, threads // members, members, 1, splits, blocks)
 
 
 def _column_items(spec: KernelSpec, sizes: Sizes) -> int:
     is_short = sizes.length <= SHORT_COUNT
-    if spec.is_fixed_point or (spec.fallback and sizes.length > SCALAR_LOADS):  # too large to hold several
+    if spec.has_cells or (spec.fallback and sizes.length > SCALAR_LOADS):  # too large to hold several
         return 1
     if sizes.terms <= (SMALL_TERMS // 16 if is_short else 2 * SMALL_TERMS):
         return 1
     widest = max(spec.operand_bytes)
-    most = _power_of_two_in(MAX_THREAD_WORDS // (spec.problem.channels * REGISTER_WORDS[spec.accumulator]))
+    most = _power_of_two_in(MAX_THREAD_WORDS // (spec.problem.channels * spec.accumulator.words))
     if sizes.items * widest >= VECTOR_BYTES:
         # Eight sums in each of many members take long to add up.
         is_crowded = widest == 2 and sizes.length > 256

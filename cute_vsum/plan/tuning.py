@@ -79,7 +79,7 @@ LIST_BLOCKS_PER_MULTIPROCESSOR: Final = 32
 FLOAT8_ROW: Final = DenseRow(ANY_SIZE, 256, 64, True)
 FLOAT8_MIN_BYTES: Final = 32 * MIB
 
-FIXED_POINT_BLOCK_BYTES: Final = 72 * KIB  # of shared memory, at most
+BLOCK_CELL_BYTES: Final = 72 * KIB  # of shared memory, at most
 # Exact totals of these lengths go by bounds. For others, starting over would cost more than torch's sum.
 BOUNDED_TOTALS: Final = range(2**15 + 1, 2**18 + 1)
 # An exact sum of more reads its columns in vectors, though that takes a second launch.
@@ -88,15 +88,15 @@ MOST_SCALAR_COLUMN_TERMS: Final = 2**23
 
 def dense_rows(spec: KernelSpec, card: Card) -> tuple[DenseRow, ...]:
     """Return the table for a span."""
-    if spec.is_fixed_point:
-        return _fixed_point_rows(spec, card)
+    if spec.has_cells:
+        return _rows_with_cells(spec, card)
     rows = next((rows for model, rows in DENSE_TABLES.items() if model in card.name), DEFAULT_DENSE_TABLE)
-    if spec.problem.term.element.startswith("float8"):
+    if spec.problem.operands[0].startswith("float8"):
         return (*(row for row in rows if row.max_bytes <= FLOAT8_MIN_BYTES), FLOAT8_ROW)
     return rows
 
 
-def _fixed_point_rows(spec: KernelSpec, card: Card) -> tuple[DenseRow, ...]:
+def _rows_with_cells(spec: KernelSpec, card: Card) -> tuple[DenseRow, ...]:
     """Setting up a block's cells takes time, and so does a claim. Narrow elements are more work a byte."""
     most = 1024 if spec.operand_bytes[0] < 4 else 768  # threads on an SM
     rows = (6 * MIB, 512, False), (32 * MIB, 768, False), (ANY_SIZE, most, True)
@@ -107,10 +107,8 @@ def _fixed_point_rows(spec: KernelSpec, card: Card) -> tuple[DenseRow, ...]:
     )
 
 
-def fixed_point_threads(spec: KernelSpec) -> int:
-    return next(
-        threads for threads in (256, 128, 64, 32) if 8 * spec.cell_rows * threads <= FIXED_POINT_BLOCK_BYTES
-    )
+def cell_threads(spec: KernelSpec) -> int:
+    return next(threads for threads in (256, 128, 64, 32) if 8 * spec.cell_rows * threads <= BLOCK_CELL_BYTES)
 
 
 def resident_blocks(spec: KernelSpec, card: Card) -> int:
@@ -120,9 +118,9 @@ def resident_blocks(spec: KernelSpec, card: Card) -> int:
     return min(by_memory, 1024 // spec.max_threads)
 
 
-def fixed_point_loads(spec: KernelSpec) -> int:
+def cell_loads(spec: KernelSpec) -> int:
     """Fewer threads need more loads in flight each."""
-    loads = 2 if fixed_point_threads(spec) == 256 else 8
+    loads = 2 if cell_threads(spec) == 256 else 8
     while spec._replace(loads=loads).most_vectors == 0:
         loads //= 2
     return loads
@@ -130,7 +128,7 @@ def fixed_point_loads(spec: KernelSpec) -> int:
 
 def dense_blocks(spec: KernelSpec, card: Card) -> int:
     """Return the blocks that an SM must have registers for."""
-    if card.arch == 80 and spec.problem.term.weight:  # there, a full SM leaves too few for two operands
+    if card.arch == 80 and spec.problem.term.is_weighted:  # there, a full SM leaves too few for two operands
         return 1
     return card.threads_per_multiprocessor // spec.max_threads
 

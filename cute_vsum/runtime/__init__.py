@@ -1,8 +1,6 @@
-"""Sums tensors that have memory, now. Every entry point ends here."""
+"""Runs a reduction of tensors that have memory, now. Every entry point ends here."""
 
-from cute_vsum.runtime import call, groups, lists
+from cute_vsum.runtime.cache import find, prepare, run
+from cute_vsum.runtime.prepared import PreparedCall, Results
 
-Prepared = call.Call | call.RowsCall | groups.GroupsCall | lists.ListCall
-
-# For each `Options.form`, the module with its `prepared` and `run`.
-FORMS = {"one": call, "groups": groups, "all": lists, "each": lists}
+__all__ = ["PreparedCall", "Results", "find", "prepare", "run"]

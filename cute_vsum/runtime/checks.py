@@ -1,32 +1,110 @@
-"""Checks tensors against the options, and resolves the defaults, in ways that torch.compile can trace."""
+"""Checks tensors against a reduction, and settles its result type, in ways that torch.compile can trace."""
 
 from collections.abc import Iterable, Sequence
 from math import prod
-from typing import Final
+from typing import Any, Final
 
 import torch
 from torch import Tensor
 
-from cute_vsum.ir import dtypes
-from cute_vsum.ir.terms import Term
-from cute_vsum.runtime.options import LIST_FORMS, Grouping, Options
+from cute_vsum.ir import (
+    Along,
+    Factored,
+    Grouped,
+    Listed,
+    Problem,
+    Reduction,
+    dtypes,
+    factored,
+    resolved,
+    row_dim,
+)
+from cute_vsum.plan.superaccumulator import LOG_MAX_TERMS, STATE_WORDS
+from cute_vsum.support import Tensors
 from cute_vsum.support.torch_private import may_be_dual, may_hold, must_hold
 
 DTYPES: Final[dict[str, torch.dtype]] = {name: getattr(torch, name) for name in dtypes.TYPES}
 NAMES: Final = {dtype: name for name, dtype in DTYPES.items()}
 COMPLEX: Final = frozenset(dtype for dtype in NAMES if dtype.is_complex)
 LABEL_TYPES: Final = (torch.int32, torch.int64)  # of offsets, or an index
+LOG_MAX_ELEMENTS: Final = 48  # in one call; only an expanded view can have more
+BAD_SORT: Final = "order and offsets must be what cute_vsum::sort_index gives for the index"
 
 
-def operand_names(options: Options, count: int = 0) -> list[str]:
-    if options.form in LIST_FORMS:
-        return [f"tensors[{position}]" for position in range(count)]
-    return ["tensor", *["weights"] * options.weighted, *["where"] * options.masked]
+def resolve(
+    reduction: Reduction, tensors: Tensors, out: Tensor | None, size: Any
+) -> tuple[Reduction, tuple[int, ...]]:
+    """Check everything. Return the reduction with its result type, and the result's shape."""
+    result = check_types(reduction, tensors, out, range(len(tensors)))
+    return reduction.replaced(result=result), check_shapes(reduction, tensors, out, size)
 
 
-def check_tensor(tensor: object, name: str) -> None:
+def check_types(
+    reduction: Reduction,
+    tensors: Tensors,
+    out: Tensor | None,
+    positions: Iterable[int],
+    any_devices: bool = False,
+) -> str:
+    """Check what holds for every shape, and return the result type. A list may be checked in part."""
+    mapping, names, term = reduction.mapping, reduction.names(len(tensors)), factored(reduction.term)
+    is_list, numbers = isinstance(mapping, Listed), []
+    for position in positions:
+        name, tensor = names[position], tensors[position]
+        check_tensor(tensor, name)
+        if not any_devices:
+            _check_device(name, tensor, tensors[0].device, is_list)
+        if position in term.masks:
+            if tensor.dtype != torch.bool:
+                raise TypeError(
+                    f"where must be a bool tensor, not {tensor.dtype}; use .bool(), or pass it as weights"
+                )
+        elif is_list or position < len(reduction.operands):
+            numbers.append((name, NAMES[tensor.dtype]))
+    if not is_list:
+        _check_mapping(reduction, tensors)
+    if term.weight is not None and tensors[term.weight].is_complex():
+        dtype = tensors[term.weight].dtype
+        raise TypeError(f"weights must be real, not {dtype}; sum with its .real and .imag apart")
+
+    if out is not None:
+        check_tensor(out, "out", has_dim=not is_list)
+        if tensors:
+            _check_device("out", out, tensors[0].device, False)
+    result = _result_type(reduction, term, [dtype for _, dtype in numbers], out)
+    for name, element in numbers if is_list else numbers[:1]:
+        _check_term(
+            reduction,
+            name,
+            Problem((element,) if is_list else tuple(own for _, own in numbers), term, reduction.epilogue),
+        )
+    for name, element in numbers if reduction.epilogue.rounds else ():
+        _check_result_holds(name, element, term, result)
+    return result
+
+
+def check_shapes(reduction: Reduction, tensors: Tensors, out: Tensor | None, size: Any) -> tuple[int, ...]:
+    """Check what follows from the extents, and return the result's shape."""
+    mapping, count = reduction.mapping, len(reduction.operands)
+    if isinstance(mapping, Listed):
+        shape: tuple[int, ...] = (len(tensors),) if mapping.each else ()
+    else:
+        for name, operand in zip(reduction.operands[1:], tensors[1:count], strict=True):
+            _check_broadcast(name, operand.shape, tensors[0].shape)
+        if isinstance(mapping, Grouped):
+            _check_rows(mapping, tensors[0].shape, tensors[count:], size)
+        shape = mapping.result_shape(tensors[0].shape, size)
+    if not reduction.epilogue.rounds:
+        shape = (*shape, STATE_WORDS)
+    if out is not None:
+        check_out_shape(out.shape, shape)
+    return shape
+
+
+def check_tensor(tensor: object, name: str, has_dim: bool = True) -> None:
     if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}; {_hint(tensor, name)}")
+        hint = _hint(tensor, name if has_dim else "")
+        raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}; {hint}")
     if tensor.is_nested or tensor.layout != torch.strided:
         kind = "nested" if tensor.is_nested else f"in layout {tensor.layout}"
         raise TypeError(
@@ -40,39 +118,117 @@ def check_tensor(tensor: object, name: str) -> None:
         raise ValueError(f"{name} is on {tensor.device}; move it to a CUDA device or the CPU")
 
 
-def check_kinds(
-    options: Options, operands: Sequence[Tensor], out: Tensor | None
-) -> tuple[tuple[int, ...] | None, str]:
-    """Check what follows from types, devices and rank. Return the summed dims and the result type."""
-    names = operand_names(options)
-    for name, operand in zip(names, operands, strict=True):
-        check_tensor(operand, name)
-        _check_device(name, operand, operands[0].device)
-    dims = resolve_dims(options.dim, operands[0].dim())
-    if options.form == "groups" and (dims is None or len(dims) != 1):
+def check_labels(labels: Tensor, name: str) -> None:
+    check_tensor(labels, name)
+    if labels.dtype not in LABEL_TYPES:
+        raise TypeError(f"{name} must be int32 or int64, not {labels.dtype}; use .long()")
+    if labels.dim() != 1:
         raise ValueError(
-            f"by groups along one dimension, and dim is {options.dim} of a tensor with {operands[0].dim()}; "
-            "flatten the dimensions that it should span"
+            f"{name} must have one dimension, and it has shape {tuple(labels.shape)}; flatten it"
         )
-    if dims is not None and options.strategy != "auto":
-        raise ValueError(
-            f"strategy={options.strategy!r} is for totals; with dim or by, only 'auto' is allowed"
-        )
-    if options.masked and operands[-1].dtype != torch.bool:
-        raise TypeError(
-            f"where must be a bool tensor, not {operands[-1].dtype}; use .bool(), or pass it as weights"
-        )
-    if options.weighted and operands[1].is_complex():
-        raise TypeError(f"weights must be real, not {operands[1].dtype}; sum with its .real and .imag apart")
-    numbers = operands[: 1 + options.weighted]
-    result = _resolve_result(options, numbers, out)
-    for name, operand in zip(names[: len(numbers)], numbers, strict=True):
-        _check_result_holds(name, NAMES[operand.dtype], result, options)
-    _check_term("tensor", options, *(NAMES[operand.dtype] for operand in numbers))
-    return dims, result
 
 
-def check_broadcast(name: str, shape: Sequence[int], target: Sequence[int]) -> None:
+def check_groups(size: Any, labels: str) -> None:
+    if not may_hold(size >= 0):
+        is_empty = "offsets is empty; it needs one more element than there are groups"
+        raise ValueError(is_empty if labels == "offsets" else f"size must not be negative, and it is {size}")
+    if isinstance(size, int) and not torch.compiler.is_compiling() and size > 2**LOG_MAX_ELEMENTS:
+        raise ValueError(
+            f"there can be at most 2**{LOG_MAX_ELEMENTS} groups, not {size}; number them densely"
+        )
+
+
+def check_out_shape(shape: Sequence[int], result: tuple[int, ...]) -> None:
+    if not (shape == result if result else prod(shape) == 1):
+        wanted = f"shape {result}" if result else "one element"
+        raise ValueError(f"out must have {wanted}, and it has shape {tuple(shape)}; it is never resized")
+
+
+def check_count(name: str, count: int, is_exact: bool) -> None:
+    if is_exact and count > 2**LOG_MAX_TERMS:
+        raise ValueError(
+            f"an exact or grouped sum takes at most 2**{LOG_MAX_TERMS} elements for each result, and "
+            f"{name} has {count}; add it to an ExactSum in pieces"
+        )
+    if count > 2**LOG_MAX_ELEMENTS:
+        raise ValueError(
+            f"a sum takes at most 2**{LOG_MAX_ELEMENTS} elements, and {name} has {count}; "
+            "sum it before it is expanded, and multiply"
+        )
+
+
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+
+
+def check_no_derivative(tensors: Tensors) -> None:
+    """For the tensors of a call with `out`, and that."""
+    if needs_derivative(tensors):
+        raise RuntimeError(
+            "out= does not support automatic differentiation, and an argument requires grad; "
+            "call without out=, or under torch.no_grad()"
+        )
+
+
+def needs_derivative(tensors: Tensors) -> bool:
+    backward = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    return backward or (not torch.compiler.is_compiling() and any(map(may_be_dual, tensors)))
+
+
+def result_name(dtype: object) -> str:
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
+    if NAMES.get(dtype) not in dtypes.RESULT_TYPES:
+        raise TypeError(f"{dtype} cannot hold a sum; choose one of {', '.join(dtypes.RESULT_TYPES)}")
+    return NAMES[dtype]
+
+
+def result_dtype(reduction: Reduction) -> torch.dtype:
+    """For a reduction that `resolve` has returned."""
+    return DTYPES[str(reduction.result)]
+
+
+def promoted_type(names: Sequence[str]) -> torch.dtype:
+    promoted = torch.int64 if names else torch.get_default_dtype()
+    for name in names:
+        promoted = torch.promote_types(promoted, DTYPES[dtypes.TYPES[name].default_result])
+    return promoted
+
+
+def _hint(value: object, name: str) -> str:
+    if (
+        name == "tensor"
+        and isinstance(value, (tuple, list))
+        and any(isinstance(own, Tensor) for own in value)
+    ):
+        return "reduce_all sums several tensors, and torch.stack makes one of them"
+    if name == "out" and isinstance(value, (int, tuple, list)):
+        return f"the second argument is out, so give dimensions by name: dim={value!r}"
+    if isinstance(value, torch.fx.Proxy):
+        return "symbolic_trace cannot see inside a sum, so use torch.fx.Tracer(autowrap_modules=(cute_vsum,))"
+    return "see torch.from_dlpack" if hasattr(value, "__dlpack__") else "see torch.as_tensor"
+
+
+def _check_device(name: str, tensor: Tensor, device: torch.device, is_listed: bool) -> None:
+    if tensor.device != device:
+        first = "tensors[0]" if is_listed else "the input"
+        fix = "sum each device's tensors in a call of their own" if is_listed else f"create {name} there"
+        raise ValueError(f"{name} is on {tensor.device} and {first} on {device}; {fix}")
+
+
+def _check_mapping(reduction: Reduction, tensors: Tensors) -> None:
+    mapping, ndim = reduction.mapping, tensors[0].dim()
+    if not isinstance(mapping, Along):
+        row_dim(mapping.dims, ndim)
+        check_labels(tensors[len(reduction.operands)], mapping.tensors[0])
+    if resolved(mapping.dims, ndim) is not None and reduction.strategy != "auto":
+        raise ValueError(
+            f"strategy={reduction.strategy!r} is for totals; with dim or by, only 'auto' is allowed"
+        )
+
+
+def _check_broadcast(name: str, shape: Sequence[int], target: Sequence[int]) -> None:
     fits = len(shape) <= len(target)
     for dim in range(-len(shape), 0):
         fits = fits and (not may_hold(shape[dim] != 1) or must_hold(shape[dim] == target[dim]))
@@ -83,201 +239,62 @@ def check_broadcast(name: str, shape: Sequence[int], target: Sequence[int]) -> N
         )
 
 
-def check_labels(by: Grouping) -> None:
-    labels, name = by.labels, by.name
-    check_tensor(labels, name)
-    if labels.dtype not in LABEL_TYPES:
-        raise TypeError(f"{name} must be int32 or int64, not {labels.dtype}; use .long()")
-    if labels.dim() != 1:
+def _check_rows(mapping: Grouped, shape: Sequence[int], tensors: Tensors, size: Any) -> None:
+    dim, count = row_dim(mapping.dims, len(shape)), tensors[0].shape[0]
+    check_groups(size, mapping.labels)
+    if mapping.labels == "offsets" and not must_hold(count == size + 1):
+        raise ValueError(f"offsets has {count} elements, for {size} groups; it needs one more than those")
+    if mapping.labels == "index" and not must_hold(count == shape[dim]):
         raise ValueError(
-            f"{name} must have one dimension, and it has shape {tuple(labels.shape)}; flatten it"
+            f"index has {count} elements, and the input {shape[dim]} rows along "
+            f"dim {dim}; give one for each row, and -1 for a row of no group"
         )
-    if by.size is None and not may_hold(labels.shape[0] > 0):
-        raise ValueError("offsets is empty; it needs one more element than there are groups")
+    for own, dtype, length in zip(tensors[1:], (torch.int64, torch.int32), (count, size + 1), strict=False):
+        if not (
+            own.dtype == dtype and own.dim() == 1 and own.is_contiguous() and may_hold(own.shape[0] == length)
+        ):
+            raise ValueError(BAD_SORT)
 
 
-def check_shapes(
-    options: Options, operands: Sequence[Tensor], out: Tensor | None, dims: tuple[int, ...] | None
-) -> tuple[int, ...]:
-    """Check what follows from one input's extents, and return the result's shape."""
-    tensor = operands[0]
-    for name, operand in zip(operand_names(options)[1:], operands[1:], strict=True):
-        check_broadcast(name, operand.shape, tensor.shape)
-    if options.form == "groups" and dims is not None:
-        shape = _grouped_shape(options.by, tensor, dims[0])
-    else:
-        shape = result_shape(tensor.shape, dims, options.keepdim)
+def _result_type(reduction: Reduction, term: Factored, types: list[str], out: Tensor | None) -> str:
+    result = reduction.result
     if out is not None:
-        check_out_shape(out.shape, shape)
-    return shape
-
-
-def check_out_shape(shape: Sequence[int], result: tuple[int, ...]) -> None:
-    if not (shape == result if result else prod(shape) == 1):
-        wanted = f"shape {result}" if result else "one element"
-        raise ValueError(f"out must have {wanted}, and it has shape {tuple(shape)}; it is never resized")
-
-
-def check_no_derivative(tensors: Sequence[Tensor]) -> None:
-    """For the operands of a call with `out`, and that."""
-    if needs_derivative(tensors):
-        raise RuntimeError(
-            "out= does not support automatic differentiation, and an argument requires grad; "
-            "call without out=, or under torch.no_grad()"
-        )
-
-
-def needs_derivative(tensors: Sequence[Tensor]) -> bool:
-    backward = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    return backward or (not torch.compiler.is_compiling() and any(map(may_be_dual, tensors)))
-
-
-def check_list(
-    options: Options,
-    tensors: Sequence[Tensor],
-    positions: Iterable[int],
-    out: Tensor | None,
-    any_devices: bool = False,
-) -> str:
-    """Return a list's result type. `positions` has at least the first tensor of each kind."""
-    named = [(f"tensors[{position}]", tensors[position]) for position in positions]
-    for name, tensor in named:
-        check_tensor(tensor, name)
-        if tensor.device != tensors[0].device and not any_devices:
-            raise ValueError(
-                f"{name} is on {tensor.device} and tensors[0] on {tensors[0].device}; "
-                "sum each device's tensors in a call of their own"
+        if result not in (None, NAMES[out.dtype]):
+            raise TypeError(
+                f"dtype=torch.{result} disagrees with out, which is {out.dtype}; give only one of them"
             )
-    result = _resolve_result(options, [tensor for _, tensor in named], out)
-    if out is not None and options.sink != "state":
-        check_out_shape(out.shape, list_shape(options, len(tensors)))
-    for name, tensor in named:
-        _check_result_holds(name, NAMES[tensor.dtype], result, options)
-        _check_term(name, options, NAMES[tensor.dtype])
+        result = result_name(out.dtype)
+    if result is None:
+        result = NAMES[promoted_type(types)]
+        if result == "int64":
+            result = reduction.default_float or ("float32" if term.is_computed else result)
+    if dtypes.is_integer(result) and (reduction.default_float or not reduction.epilogue.is_identity):
+        raise TypeError(f"torch.{result} cannot hold a mean or a norm; choose a float dtype")
     return result
 
 
-def resolve(
-    options: Options, operands: Sequence[Tensor], out: Tensor | None
-) -> tuple[Options, tuple[int, ...]]:
-    """Check everything. Return the options with their defaults filled in, and the result's shape."""
-    if options.form not in LIST_FORMS:
-        dims, result = check_kinds(options, operands, out)
-        shape = check_shapes(options, operands, out, dims)
-    else:
-        dims, result = None, check_list(options, operands, range(len(operands)), out)
-        shape = list_shape(options, len(operands))
-    return options.resolved(dims, DTYPES[result]), shape
-
-
-def result_shape(shape: Sequence[int], dims: Sequence[int] | None, keepdim: bool) -> tuple[int, ...]:
-    summed = [dims is None or dim in dims for dim in range(len(shape))]
-    return tuple(
-        1 if gone else extent for extent, gone in zip(shape, summed, strict=True) if keepdim or not gone
-    )
-
-
-def list_shape(options: Options, count: int) -> tuple[int, ...]:
-    return (count,) if options.form == "each" else ()
-
-
-def _grouped_shape(by: Grouping, tensor: Tensor, dim: int) -> tuple[int, ...]:
-    check_labels(by)
-    _check_device(by.name, by.labels, tensor.device)
-    if by.size is not None and not must_hold(by.labels.shape[0] == tensor.shape[dim]):
-        raise ValueError(
-            f"index has {by.labels.shape[0]} elements, and the input {tensor.shape[dim]} rows along "
-            f"dim {dim}; give one for each row, and -1 for a row of no group"
-        )
-    return *tensor.shape[:dim], by.groups, *tensor.shape[dim + 1 :]
-
-
-def _hint(value: object, name: str) -> str:
-    if name == "out" and isinstance(value, (int, tuple, list)):
-        return f"the second argument is out, so give dimensions by name: dim={value!r}"
-    if isinstance(value, torch.fx.Proxy):
-        return "symbolic_trace cannot see inside a sum, so use torch.fx.Tracer(autowrap_modules=(cute_vsum,))"
-    return "see torch.from_dlpack" if hasattr(value, "__dlpack__") else "see torch.as_tensor"
-
-
-def _check_device(name: str, tensor: Tensor, device: torch.device) -> None:
-    if tensor.device != device:
-        raise ValueError(
-            f"{name} is on {tensor.device} and the input on {device}; create {name} on the input's device"
-        )
-
-
-def resolve_dims(given: tuple[int, ...] | None, rank: int) -> tuple[int, ...] | None:
-    dims: list[int] = []
-    bound = max(rank, 1)  # as in torch, a 0-d tensor has a dimension 0
-    for dim in given or ():
-        if not -bound <= dim < bound:
-            raise IndexError(
-                f"Dimension out of range (expected to be in range of [{-bound}, {bound - 1}], but got {dim})"
-            )
-        if dim % bound in dims:
-            raise RuntimeError(f"dim {dim % bound} appears multiple times in the list of dims")
-        dims.append(dim % bound)
-    return tuple(sorted(dims)) if dims and rank else None  # as in torch, no dimensions means all
-
-
-def with_parts(given: tuple[int, ...] | None, rank: int) -> tuple[int, ...] | None:
-    """Return the dims to sum of a complex tensor's `view_as_real`, whose parts are one more."""
-    dims = resolve_dims(given, rank)
-    return None if dims is None else (*dims, rank)
-
-
-def _resolve_result(options: Options, numbers: Sequence[Tensor], out: Tensor | None) -> str:
-    dtype = options.dtype
-    if out is not None:
-        check_tensor(out, "out")
-        if numbers:
-            _check_device("out", out, numbers[0].device)
-        if dtype not in (None, out.dtype):
-            raise TypeError(f"dtype={dtype} disagrees with out, which is {out.dtype}; give only one of them")
-        dtype = out.dtype
-    if dtype is None:
-        dtype = promoted_type(numbers)
-        dtype = options.default_float if options.default_float is not None and dtype == torch.int64 else dtype
-    if NAMES.get(dtype) not in dtypes.RESULT_TYPES:
-        raise TypeError(f"{dtype} cannot hold a sum; choose one of {', '.join(dtypes.RESULT_TYPES)}")
-    needs_float = options.default_float is not None or options.sink in ("mean", "root")
-    if needs_float and dtypes.is_integer(NAMES[dtype]):
-        raise TypeError(f"{dtype} cannot hold a mean or a norm; choose a float dtype")
-    return NAMES[dtype]
-
-
-def promoted_type(tensors: Sequence[Tensor]) -> torch.dtype:
-    promoted = torch.int64 if tensors else torch.get_default_dtype()
-    for tensor in tensors:
-        promoted = torch.promote_types(promoted, DTYPES[dtypes.TYPES[NAMES[tensor.dtype]].default_result])
-    return promoted
-
-
-def _check_result_holds(name: str, element: str, result: str, options: Options) -> None:
+def _check_result_holds(name: str, element: str, term: Factored, result: str) -> None:
     if dtypes.is_complex(element) and not dtypes.is_complex(result):
         raise TypeError(
             f"{name} is {element}, and a {result} result would drop its imaginary part; sum .real"
         )
-    if dtypes.is_integer(result) and not dtypes.is_integer(element) and options.sink != "state":
-        raise TypeError(
-            f"{name} is {element}, and an {result} result would truncate it; choose a float dtype"
-        )
+    if dtypes.is_integer(result) and (term.is_computed or not dtypes.is_integer(element)):
+        subject = "the term is a float" if term.is_computed else f"{name} is {element}"
+        raise TypeError(f"{subject}, and an {result} result would truncate it; choose a float dtype")
 
 
-def _check_term(name: str, options: Options, element: str, weight: str | None = None) -> None:
-    if options.form == "groups" and options.transform and dtypes.is_complex(element):
+def _check_term(reduction: Reduction, name: str, problem: Problem) -> None:
+    element, *weights = problem.operands
+    if dtypes.is_complex(element) and (
+        problem.term.is_transformed or reduction.epilogue.function is not None
+    ):
         raise ValueError(
-            f"{name} is {element}, and transforms and norms by groups take real types only; pass its .abs()"
+            f"{name} is {element}, and transforms, the 1-norm and norms by groups take real types only; "
+            "pass its .abs(), or torch.view_as_real of it for the squared magnitudes"
         )
-    if options.transform is not None and dtypes.is_complex(element):
-        raise ValueError(
-            f"{name} is {element}, and transform={options.transform!r} is allowed for real types only; "
-            "use norm, or pass torch.view_as_real of it for the squared magnitudes, or its .abs()"
-        )
-    if options.precision == "exact" and not Term(element, options.transform, weight).can_be_exact:
-        operands = f"{name} is {element}" + (f" and weights are {weight}" if weight else "")
-        advice = "multiply first, and add the result" if options.sink == "state" else "use precision='high'"
+    if reduction.precision == "exact" and not problem.can_be_exact:
+        operands = f"{name} is {element}" + (f" and weights are {weights[0]}" if weights else "")
+        advice = "use precision='high'" if reduction.epilogue.rounds else "multiply first, and add the result"
         raise ValueError(
             f"{operands}, and exact squares and products are allowed for integers and for floats of up to "
             f"32 bits; {advice}"

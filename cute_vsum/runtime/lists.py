@@ -1,169 +1,175 @@
-"""The prepared call for a list of tensors: to one result, to one for each, or into an exact state.
+"""The layout of a list of tensors. Its *pieces* are summed apart, and meet unrounded.
 
-Several pieces meet unrounded, as float64 subtotals or in an exact state.
+The dense CUDA tensors of each type are one piece, which shares a launch. Any other tensor is its own.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from operator import attrgetter
+from array import array
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import nullcontext
+from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from cute_vsum.ir import dtypes
-from cute_vsum.plan import layout
-from cute_vsum.runtime import call, checks, memory, states
-from cute_vsum.runtime.call import Results
+from cute_vsum.ir import NO_EXTRAS, ROUND, TOTAL, UNROUNDED, Extras, Listed, Reduction, dtypes
+from cute_vsum.plan import dense
+from cute_vsum.plan.layout import is_dense
+from cute_vsum.runtime import states
 from cute_vsum.runtime.checks import DTYPES
-from cute_vsum.runtime.memo import Memo, picker
-from cute_vsum.runtime.options import Options
-from cute_vsum.runtime.pieces import Piece, cut
-from cute_vsum.runtime.recipe import allocator_of, check_count
-from cute_vsum.support.torch_private import PLAIN_TYPES, bump_versions, is_traced
+from cute_vsum.runtime.dims import DimsLayout
+from cute_vsum.runtime.layout import Layout, picker
+from cute_vsum.runtime.typed import TypedReduction
+from cute_vsum.support import Tensors
 
-Convert = Callable[[Options, Sequence[Tensor]], Sequence[Tensor]]  # into types that a list can hold
-
-_is_nested = attrgetter("is_nested")
+Targets = Sequence[int]  # the addresses of a result and of its auxiliaries, which may be null
 
 
-class ListCall:
-    """A checked sum, for tensors like those that it was made with. There is at least one."""
+class Piece:
+    """Writes its total; or with a stride, each tensor's result to that tensor's place."""
 
-    def __init__(self, options: Options, tensors: Sequence[Tensor], out: Tensor | None) -> None:
-        kinds = list(map(attrgetter("dtype", "device", "layout", "is_nested"), tensors))
-        self._result = checks.check_list(options, tensors, map(kinds.index, dict.fromkeys(kinds)), out)
-        everything = tensors if out is None else (*tensors, out)
-        memory.check_unwrapped(everything)
-        self.options = options
-        self.requires_grad = any(map(attrgetter("requires_grad"), everything))
-        self._shape = checks.list_shape(options, len(tensors))
-        self._allocate = allocator_of(tensors[0])
-        self._single = options._replace(dtype=None, default_float=None, form="one")
-        self._pieces = cut(tensors, keep_empty=options.form == "each")
-        self._type_pickers: list[Callable[[Sequence[Tensor]], Sequence[Tensor]]] = []
-        # A later piece must not be refused after an earlier one's write.
-        if len(self._pieces) > 1 or options.sink == "state":
-            for piece in self._pieces:
-                check_count(piece.name, piece.count, self._needs_state(piece))
-
-    def run(
-        self, tensors: Sequence[Tensor], out: Tensor | None = None, keep_divisors: bool = False
-    ) -> Results:
-        options, dtype = self.options, DTYPES[self._result]
-        if keep_divisors:
-            roots, _ = run(options._replace(dtype=torch.float64), tensors)
-            return call.run(Options(dim=(-1,), dtype=dtype), [roots[..., None]])[0], roots
-
-        located = [(piece, piece.locate(tensors)) for piece in self._pieces]
-        if out is None:
-            out = self._allocate(self._shape, (1,) * len(self._shape), dtype)
-        elif options.sink != "state":
-            _check_out(out, tensors, located)
-            if out.is_neg() or out.is_conj():
-                return out.copy_(run(options._replace(dtype=dtype), tensors)[0].view(out.shape)), None
-            bump_versions((out,))
-
-        if options.sink == "state" and len(located) > 1:
-            with states.restored_on_failure(out):
-                for piece, addresses in located:
-                    piece.write(self._single, tensors, addresses, out)
-        elif options.form == "each" or len(located) == 1:
-            for piece, addresses in located:
-                piece.write(self._single, tensors, addresses, out, each=options.form == "each")
-        elif options.sink != "state":
-            self._write_total(tensors, located, out)
-        return out, None
-
-    def by_type(self, tensors: Sequence[Tensor]) -> list[Sequence[Tensor]]:
-        """Return the tensors of each type, sooner than a look at each would."""
-        if not self._type_pickers:
-            types = [tensor.dtype for tensor in tensors]
-            self._type_pickers = [
-                picker([position for position, own in enumerate(types) if own == dtype])
-                for dtype in dict.fromkeys(types)
-            ]
-        return [pick(tensors) for pick in self._type_pickers]
-
-    def _needs_state(self, piece: Piece) -> bool:
-        options, result = self.options, DTYPES[self._result]
-        return options.sink == "state" or states.is_needed(options.precision, result, piece.dtype)
-
-    def _write_total(
-        self, tensors: Sequence[Tensor], located: list[tuple[Piece, list[int]]], out: Tensor
+    def __init__(
+        self,
+        typed: TypedReduction,
+        tensors: Tensors,
+        positions: list[int],
+        stride: int | None = None,
     ) -> None:
-        exact = [pair for pair in located if self._needs_state(pair[0])]
-        rough = [pair for pair in located if not self._needs_state(pair[0])]
-        if exact and dtypes.is_complex(self._result):  # a state is real
-            for part, target in ((torch.real, out.real), (_imaginary, out.imag)):
-                run(self.options._replace(dtype=None), list(map(part, tensors)), target)
+        self._typed, self._pick, self._each = typed, picker(positions), stride is not None
+        own = self._pick(tensors)
+        counts, places = list(map(Tensor.numel, own)), [(stride or 0) * position for position in positions]
+        # Now, because a later piece must not be refused after an earlier one's write.
+        name = f"tensors[{positions[0]}]" + " with the others of its type" * (len(own) > 1)
+        self._launcher = typed.launcher_for(sum(counts), name=name)
+        if len(own) == 1:
+            self._alone: DimsLayout | None = DimsLayout(typed, own, None, None)
+            self._offsets = [places[0] * dtype.itemsize for dtype in (typed.dtype, *typed.auxiliaries)]
             return
-        if exact:
-            state = states.zero(out.device)
-            for piece, addresses in exact:
-                piece.write(self._single._replace(precision="exact", sink="state"), tensors, addresses, state)
-            if not rough and self.options.sink == "total":
-                return states.write_result(state, out)
+        self._alone, most = None, dense.most_list_entries(self._launcher.planner.spec, self._each)
+        # For each launch, its tensors and all of their directory but the addresses.
+        self._launches = [
+            (part, array("q", [0, *accumulate(counts[part], initial=0), *places[part] * self._each]))
+            for part in (slice(start, start + most) for start in range(0, len(own), most))
+        ]
 
-        subtotals = out.new_empty(len(rough) + bool(exact), dtype=DTYPES[dtypes.widest(self._result)])
-        for (piece, addresses), subtotal in zip(rough, subtotals.unbind(), strict=False):
-            piece.write(self._single._replace(sink="total"), tensors, addresses, subtotal)
-        if exact:
-            states.write_result(state, subtotals[-1])
-        call.run(Options(sink=self.options.sink), [subtotals], out)
-
-
-_calls: Memo[ListCall] = Memo(max_keys=64)
-
-
-def find(given: Options, tensors: Sequence[Tensor], out: Tensor | None) -> ListCall | None:
-    """As `call.find`."""
-    if is_traced() or (key := _key(given, tensors, out)) is None:
-        return None
-    everything = tensors if out is None else (*tensors, out)
-    return next((known for matches, known in _calls.candidates(key, ()) if matches(*everything)), None)
+    def write(self, targets: Targets, addresses: Sequence[int]) -> None:
+        own: Any = self._pick(addresses)
+        if self._alone is not None:
+            moved = [
+                target and target + offset for target, offset in zip(targets, self._offsets, strict=True)
+            ]
+            return self._alone.write([*own, *moved], own[0], NO_EXTRAS, (), None)
+        for part, columns in self._launches:
+            directory = array("q", own[part])
+            entries = len(directory)
+            self._launcher.sum_list(directory + columns, entries, columns[entries + 1], self._each, targets)
 
 
-def prepare(
-    given: Options, options: Options, tensors: Sequence[Tensor], out: Tensor | None
-) -> ListCall | None:
-    """As `call.prepare`. There is no call for an empty list."""
-    everything = tensors if out is None else (*tensors, out)
-    if (key := _key(given, tensors, out)) is None or not all(map(memory.has_storage, everything)):
-        return None
-    new = ListCall(options, tensors, out)
-    if _calls.has_seen(key):
-        _calls.keep(key, everything, new)
-    return new
+class ListLayout(Layout):
+    def __init__(self, typed: TypedReduction, tensors: Tensors, out: Tensor | None, size: Any) -> None:
+        super().__init__(typed, tensors, out, size)
+        reduction, each = typed.reduction, typed.reduction.mapping == Listed(each=True)
+        groups = _cut(tensors, keep_empty=each)
+        self._pieces: list[Piece] = []
+        self._meeting: Meeting | None = None
+        if each or len(groups) == 1 or reduction.initial:
+            self._pieces = _pieces(reduction, tensors, groups, self.strides[0] if each else None)
+        else:
+            self._meeting = Meeting(typed, tensors, groups)
+
+    def write(self, addresses: list[Any], bits: int, extras: Extras, tensors: Tensors, out: Any) -> None:
+        targets = addresses[len(tensors) :]
+        if self._meeting is not None:
+            return self._meeting.write(targets, addresses, tensors)
+        is_cumulative = self.typed.reduction.initial and len(self._pieces) > 1
+        with states.restored_on_failure(out) if is_cumulative else nullcontext():
+            for piece in self._pieces:
+                piece.write(targets, addresses)
 
 
-def prepared(options: Options, tensors: Sequence[Tensor], out: Tensor | None) -> ListCall | None:
-    return find(options, tensors, out) or prepare(options, options, tensors, out)
+class Meeting:
+    """One total of several pieces, or of none. They meet in an exact state, as subtotals, or both."""
+
+    def __init__(self, typed: TypedReduction, tensors: Tensors, groups: list[list[int]]) -> None:
+        reduction, problem = typed.reduction, typed.problem
+        self._typed, is_identity = typed, reduction.epilogue.is_identity
+        exact: list[list[int]] = []
+        rough: list[list[int]] = []
+        for group in groups:
+            needs_state = states.is_needed(reduction.precision, typed.dtype, tensors[group[0]].dtype)
+            (exact if needs_state else rough).append(group)
+        self._parts: list[Meeting] = []
+        if exact and is_identity and typed.dtype.is_complex:  # a state is real
+            real = reduction._replace(result=problem.result_scalar)
+            for part in _parts_of(tensors):
+                self._parts.append(Meeting(TypedReduction(real, part, None), part, _cut(part, False)))
+            return
+        wide = dtypes.widest(problem.result) if is_identity else "float64"
+        into_state = reduction._replace(initial=True, epilogue=UNROUNDED, precision="exact", result="int64")
+        self._exact = _pieces(into_state, tensors, exact)
+        self._rough = _pieces(reduction._replace(epilogue=ROUND, result=wide), tensors, rough)
+        self._is_state_alone = is_identity and bool(exact) and not rough
+        self._subtotals = (len(rough) + bool(exact),), (1,), DTYPES[wide]
+        last, sample = Reduction(epilogue=reduction.epilogue, result=problem.result), [self._new_subtotals()]
+        self._last = DimsLayout(TypedReduction(last, sample, None), sample, None, None)
+
+    def write(self, targets: Targets, addresses: list[int], tensors: Tensors) -> None:
+        if self._parts:
+            for place, (meeting, part) in enumerate(zip(self._parts, _parts_of(tensors), strict=True)):
+                target = targets[0] + place * self._typed.dtype.itemsize // 2
+                meeting.write((target,), list(map(Tensor.data_ptr, part)), part)
+            return
+        subtotals = self._new_subtotals()
+        first, size = subtotals.data_ptr(), subtotals.element_size()
+        for place, piece in enumerate(self._rough):
+            piece.write((first + place * size,), addresses)
+        if self._exact:
+            state = states.zero(tensors[0].device)
+            for piece in self._exact:
+                piece.write((state.data_ptr(),), addresses)
+            if self._is_state_alone:
+                return states.write_result(state, self._typed.dtype, targets[0])
+            states.write_result(state, subtotals.dtype, first + len(self._rough) * size)
+        self._last.write([first, *targets], first, NO_EXTRAS, (), None)
+
+    def _new_subtotals(self) -> Tensor:
+        return self._typed.allocate(*self._subtotals)
 
 
-def run(
-    options: Options, tensors: Sequence[Tensor], out: Tensor | None = None, keep_divisors: bool = False
-) -> Results:
-    """Sum tensors that have memory, whatever their class, with no regard to gradients or torch's modes."""
-    list_call = prepared(options, tensors, out) or ListCall(options, tensors, out)
-    return list_call.run(tensors, out, keep_divisors)
+def _pieces(
+    reduction: Reduction, tensors: Tensors, groups: list[list[int]], stride: int | None = None
+) -> list[Piece]:
+    single, pieces = reduction._replace(mapping=TOTAL, default_float=None), []
+    known: dict[tuple[Any, ...], TypedReduction] = {}
+    for group in groups:
+        first = tensors[group[0]]
+        kind = first.dtype, first.is_neg(), first.is_conj()
+        if kind not in known:
+            known[kind] = TypedReduction(single, [first], None)
+        pieces.append(Piece(known[kind], tensors, group, stride))
+    return pieces
 
 
-def _key(given: Options, tensors: Sequence[Tensor], out: Tensor | None) -> Hashable:
-    """Return None unless there are tensors, all plain and not nested."""
-    everything = tensors if out is None else (*tensors, out)
-    if not tensors or not PLAIN_TYPES.issuperset(map(type, everything)) or any(map(_is_nested, everything)):
-        return None
-    return given, len(tensors), tensors[0].shape, tensors[-1].shape, out is None
+def _cut(tensors: Tensors, keep_empty: bool) -> list[list[int]]:
+    """Return the positions of each piece's tensors."""
+    groups: list[list[int]] = []
+    shared: dict[torch.dtype, list[int]] = defaultdict(list)
+    on_gpu = tensors[0].is_cuda
+    for position, tensor in enumerate(tensors):
+        if not (keep_empty or tensor.numel()):
+            continue
+        fills_span = on_gpu and (tensor.is_contiguous() or is_dense(tensor.shape, tensor.stride()))
+        if fills_span and not (tensor.is_neg() or tensor.is_conj()):
+            shared[tensor.dtype].append(position)
+        else:
+            groups.append([position])
+    most = dense.MAX_LIST_ENTRIES
+    return groups + [
+        own[first : first + most] for own in shared.values() for first in range(0, len(own), most)
+    ]
 
 
-def _check_out(out: Tensor, tensors: Sequence[Tensor], located: list[tuple[Piece, list[int]]]) -> None:
-    memory.check_out(out)
-    begin = out.data_ptr()
-    end = begin + layout.footprint(out.shape, out.stride()) * out.element_size()
-    for piece, addresses in () if out.is_meta else located:
-        for position, address, reach in zip(piece.positions, addresses, piece.reaches, strict=True):
-            if address < end and begin < address + reach:
-                memory.check_disjoint(tensors[position], out, f"tensors[{position}]")
-
-
-def _imaginary(tensor: Tensor) -> Tensor:
-    return tensor.imag if tensor.is_complex() else tensor.new_empty(0)
+def _parts_of(tensors: Tensors) -> list[list[Tensor]]:
+    imaginary = [tensor.imag if tensor.is_complex() else tensor.new_empty(0) for tensor in tensors]
+    return [list(map(torch.real, tensors)), imaginary]

@@ -1,10 +1,6 @@
 """Refuses memory that a sum cannot safely read or write."""
 
 from collections.abc import Sequence
-from functools import reduce
-from itertools import compress
-from operator import add, gt, le, or_
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +9,7 @@ from torch import Tensor
 from cute_vsum.cpu.arrays import view_of
 from cute_vsum.plan import layout
 from cute_vsum.runtime import checks
+from cute_vsum.support import Tensors
 from cute_vsum.support.torch_private import PLAIN_TYPES, is_zero_tensor
 
 MAX_WORK = 100_000  # deciding overlap is NP-hard in general; past this, views count as overlapping
@@ -27,66 +24,55 @@ def has_storage(tensor: Tensor) -> bool:
     return True
 
 
-def are_plain(tensors: Sequence[Tensor]) -> bool:
-    """Tell whether a `Memo` may be asked about these."""
+def are_plain(tensors: Tensors) -> bool:
+    """Tell whether these can be read by address with no subclass or wrapper the wiser."""
     for tensor in tensors:
-        if type(tensor) not in PLAIN_TYPES or tensor.is_nested or not has_storage(tensor):
+        if type(tensor) not in PLAIN_TYPES or tensor.is_nested or tensor.is_meta or not has_storage(tensor):
             return False
     return True
 
 
-def check_unwrapped(tensors: Sequence[Tensor]) -> None:
+def check_unwrapped(tensors: Tensors) -> None:
     if not all(map(has_storage, tensors)):
         raise RuntimeError(
             "a tensor has no storage of its own; if a torch.func transform made it, use reduce on it"
         )
 
 
-def holds(tensor: Tensor, address: int, size: int, reach: int) -> bool:
-    """Tell whether a tensor's storage has `reach` bytes from its address, which is a multiple of `size`."""
-    start: Any = tensor.storage_offset() * size
-    return not reach or (
-        address > start and not address % size and start + reach <= tensor.untyped_storage().nbytes()
-    )
+def reach_of(tensor: Tensor) -> int:
+    """Return the bytes from a tensor's first element to the end of its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    return tensor.element_size() * layout.footprint(tensor.shape, tensor.stride())
 
 
-def all_hold(tensors: Sequence[Tensor], addresses: list[int], size: int, reaches: list[int]) -> bool:
-    """`holds` for many tensors, with no Python call for each. It may say no where one of them is empty."""
-    starts: list[Any] = list(map(Tensor.storage_offset, tensors))
-    ends = reaches
-    if any(starts):
-        starts = list(map(size.__mul__, starts))
-        ends = list(map(add, starts, reaches))
-    return (
-        all(compress(map(gt, addresses, starts), reaches))
-        and not reduce(or_, addresses) % size
-        and all(map(le, ends, map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors))))
-    )
-
-
-def readable(tensor: Tensor, name: str) -> Tensor:
-    """Return a tensor that can be read. Autograd makes zeros that have no memory; others must have it."""
-    checks.check_tensor(tensor, name)
-    if not tensor.data_ptr() and is_zero_tensor(tensor):
-        return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
-    check_storage(tensor, name)
-    return tensor
+def readable(tensors: Tensors, names: Sequence[str], out: Tensor | None) -> list[Tensor]:
+    """Return tensors that can be read. Autograd makes zeros that have no memory; all others must have it."""
+    found = []
+    for tensor, name in zip(tensors, names, strict=True):
+        if not tensor.data_ptr() and is_zero_tensor(tensor):
+            tensor = torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
+        check_storage(tensor, name)
+        found.append(tensor)
+    if out is not None:
+        check_storage(out, "out")
+    return found
 
 
 def check_storage(tensor: Tensor, name: str) -> None:
-    size, address = tensor.element_size(), tensor.data_ptr()
-    if tensor.is_meta or holds(tensor, address, size, size * layout.footprint(tensor.shape, tensor.stride())):
-        return
-    if address % size:
+    size, address, reach = tensor.element_size(), tensor.data_ptr(), reach_of(tensor)
+    start = tensor.storage_offset() * size
+    if reach and address % size:
         raise ValueError(f"{name} does not start on a multiple of its element size; pass a clone")
-    raise RuntimeError(
-        f"{name} has no memory for its elements: its storage was freed, shrunk or never allocated"
-    )
+    if reach and (address <= start or start + reach > tensor.untyped_storage().nbytes()):
+        raise RuntimeError(
+            f"{name} has no memory for its elements: its storage was freed, shrunk or never allocated"
+        )
 
 
 def check_out(out: Tensor) -> None:
     check_storage(out, "out")
-    check_distinct_elements(out.shape, out.stride())
+    check_distinct_elements(out)
     check_writable(out)
 
 
@@ -95,14 +81,14 @@ def check_writable(out: Tensor) -> None:
         raise RuntimeError("out was made in inference mode and cannot be written outside it; pass a clone")
 
 
-def check_distinct_elements(shape: Sequence[int], strides: Sequence[int]) -> None:
-    if layout.may_repeat(shape, strides):
+def check_distinct_elements(out: Tensor) -> None:
+    if not out.is_contiguous() and layout.may_repeat(out.shape, out.stride()):
         raise ValueError("elements of out share memory, as after expand or unfold; pass a clone")
 
 
 def check_disjoint(tensor: Tensor, out: Tensor, name: str) -> None:
     """Refuse an `out` that shares a byte with `tensor`. It may lie in a gap between the elements."""
-    if not _spans_meet(tensor, out):
+    if not -reach_of(out) < out.data_ptr() - tensor.data_ptr() < reach_of(tensor):
         return
     # numpy only does arithmetic on the addresses.
     read, written = (
@@ -115,10 +101,3 @@ def check_disjoint(tensor: Tensor, out: Tensor, name: str) -> None:
         shared = True
     if shared:
         raise ValueError(f"out overlaps {name}; give it memory of its own")
-
-
-def _spans_meet(tensor: Tensor, out: Tensor) -> bool:
-    read, written = (
-        view.element_size() * layout.footprint(view.shape, view.stride()) for view in (tensor, out)
-    )
-    return not out.is_meta and -written < out.data_ptr() - tensor.data_ptr() < read

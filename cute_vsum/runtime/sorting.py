@@ -11,13 +11,17 @@ from cute_vsum.device.card import card_of
 from cute_vsum.plan.groups import Labels
 from cute_vsum.plan.sort import is_short_sort
 from cute_vsum.runtime.checks import NAMES
-from cute_vsum.runtime.options import Grouping, Sorted
-from cute_vsum.runtime.recipe import allocator_of
+from cute_vsum.runtime.typed import allocator_of
 from cute_vsum.support.torch_private import version_of
 
 MAX_KEPT_SORTS = 8  # for one index
 SEARCHED_AT_ONCE = 2**20  # groups
 KEY_TYPES = torch.int8, torch.int16, torch.int32, torch.int64
+
+
+class Sorted(NamedTuple):
+    order: Tensor  # int64: the rows, group by group
+    offsets: Tensor  # int32
 
 
 class Kept(NamedTuple):
@@ -44,22 +48,19 @@ def sort(index: Tensor, size: int, negatives: str = "skipped") -> Sorted:
     return Sorted(order, offsets)
 
 
-def sorted_index(by: Grouping) -> Sorted:
+def sorted_index(index: Tensor, size: int, negatives: str, kept: dict[Any, Kept] | None) -> Sorted:
     """A sort serves the stream that made it, or one capture on it. So every replay of a graph sorts anew."""
-    index, kept = by.labels, by.kept_sorts
-    if by.traced_sort is not None:
-        return by.traced_sort
-    place = streams.current_place(index.get_device()) if index.is_cuda else ()
-    if kept is None or place is None or index.is_inference():  # such a tensor counts no write
-        return sort(index, by.size, by.negatives)
-    stamp, known = (version_of(index), index.shape, by.size), kept.get(place)
-    if known is not None and known.stamp == stamp and _refresh(known, by):
-        found: Sorted = known.sorted
-        return found
+    if kept is None or index.is_inference():  # such a tensor counts no write
+        return sort(index, size, negatives)
+    if (place := streams.current_place(index.get_device()) if index.is_cuda else ()) is None:
+        return sort(index, size, negatives)
+    stamp, known = (version_of(index), index.shape, size), kept.get(place)
+    if known is not None and known.stamp == stamp and _refresh(known, index, negatives):
+        return known.sorted
     if known is not None or len(kept) >= MAX_KEPT_SORTS:
         kept.clear()
-    new = sort(index, by.size, by.negatives)
-    kept[place] = Kept(stamp, new, _copy_of(by, new))
+    new = sort(index, size, negatives)
+    kept[place] = Kept(stamp, new, _copy_of(index, negatives, new))
     return new
 
 
@@ -79,22 +80,22 @@ def _keys(index: Tensor, size: int, negatives: str, key_type: torch.dtype) -> Te
     return keys if negatives == "skipped" else keys.masked_fill_(keys < 0, size)
 
 
-def _copy_of(by: Grouping, new: Sorted) -> Tensor:
-    if not by.labels.is_cuda:
-        return by.labels.clone()
-    buckets = allocator_of(by.labels)((len(by.labels),), (1,), torch.int32)
-    _launch("copy_index", by.labels, by.negatives, *new, buckets)
+def _copy_of(index: Tensor, negatives: str, new: Sorted) -> Tensor:
+    if not index.is_cuda:
+        return index.clone()
+    buckets = allocator_of(index)((len(index),), (1,), torch.int32)
+    _launch("copy_index", index, negatives, *new, buckets)
     return buckets
 
 
-def _refresh(known: Kept, by: Grouping) -> bool:
+def _refresh(known: Kept, index: Tensor, negatives: str) -> bool:
     """Collectives and graph replays write uncounted. A GPU finds that out, and sorts again, by itself.
 
     Tell whether the kept sort can be used.
     """
-    if not by.labels.is_cuda:
-        return torch.equal(known.copy, by.labels)
-    _launch("refresh_sort", by.labels, by.negatives, *known.sorted, known.copy)
+    if not index.is_cuda:
+        return torch.equal(known.copy, index)
+    _launch("refresh_sort", index, negatives, *known.sorted, known.copy)
     return True
 
 

@@ -64,7 +64,9 @@ def normalize(state: torch.Tensor) -> None:
     state[..., LIMBS:].clamp_(max=1)
 
 
-def write_result(state: torch.Tensor, out: torch.Tensor) -> None:
-    """Round the total into a float tensor of one element."""
-    if not state.is_meta:
-        (launcher if state.is_cuda else cpu).round_state(state, NAMES[out.dtype], out)
+def write_result(state: torch.Tensor, dtype: torch.dtype, address: int) -> None:
+    """Round the total to a real float type, and store it on the state's device."""
+    if state.is_cuda:
+        launcher.round_state(state.data_ptr(), NAMES[dtype], address, state.get_device())
+    else:
+        cpu.round_state(state.data_ptr(), NAMES[dtype], address)

@@ -181,24 +181,6 @@ def version_of(tensor: Tensor) -> int:
     return getattr(tensor, "_version", 0)
 
 
-def _with_public_form(private: Callable[[Any], Any], public: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    def read(dtensor: Any) -> Any:
-        try:
-            return private(dtensor)
-        except AttributeError:
-            return public(dtensor)
-
-    return read
-
-
-# Clipping reads these of every gradient, and `to_local` takes microseconds.
-dtensor_local = _with_public_form(attrgetter("_local_tensor"), lambda dtensor: dtensor.to_local())
-dtensor_kind = _with_public_form(
-    attrgetter("_spec.mesh", "_spec.placements", "_local_tensor.device", "_local_tensor.dtype"),
-    lambda dtensor: (dtensor.device_mesh, dtensor.placements, dtensor.to_local().device, dtensor.dtype),
-)
-
-
 def hidden_from_dynamo(function: Function) -> Function:
     """Keep torch.compile out of a function and all that it calls, with no wrapper and no slow import."""
     try:
@@ -208,6 +190,11 @@ def hidden_from_dynamo(function: Function) -> Function:
     except AttributeError:
         return torch.compiler.disable(function)  # type: ignore[no-any-return]
     return function
+
+
+def has_strides_from_a_view(dtensor: Any) -> bool:
+    """A torch that does not note this has no such views."""
+    return not getattr(getattr(dtensor, "_spec", None), "use_strided_shard_as_shard_order", True)
 
 
 def ragged_dim(nested: Any) -> int:

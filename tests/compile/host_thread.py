@@ -5,7 +5,7 @@ from cutlass import Boolean, Constexpr, Float64, Int64, Uint32, cute
 
 from cute_vsum.kernels.accumulate import superaccumulator
 from cute_vsum.kernels.finish import epilogue
-from cute_vsum.kernels.finish.superaccumulator import read_totals
+from cute_vsum.kernels.finish.superaccumulator import results
 from cute_vsum.kernels.load.vectors import Vector
 
 
@@ -21,8 +21,8 @@ def thread(spec: Constexpr, address: Int64, vectors: Int64, count: Int64, cells:
         loads = ([(words[0], words[1], words[2], words[3])],)
         column = superaccumulator.add(spec, column, Vector(Boolean(True), loads))
     superaccumulator.settle(spec, column)
-    target = epilogue.Target(out, Int64(0), Int64(0), Float64(count), Float64(0))
-    (bits,) = epilogue.result_of_limbs(spec, read_totals(spec, column.cells), target).bits
+    target = epilogue.Target(out, (), Int64(0), Float64(count), (Float64(0),))
+    (bits,) = results(spec, column.cells, target)[0].bits
     host_pointer(bits.dtype, out)[0] = bits
 
 

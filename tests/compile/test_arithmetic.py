@@ -7,9 +7,11 @@ from functools import cache
 import pytest
 import torch
 
-from cute_vsum.ir.problem import Problem, choose_accumulator
-from cute_vsum.ir.terms import Term
-from cute_vsum.plan import grids, superaccumulator
+from cute_vsum.ir.epilogues import MEAN, ROUND
+from cute_vsum.ir.problem import lower
+from cute_vsum.ir.reduction import describe
+from cute_vsum.plan import grids
+from cute_vsum.plan.accumulators import BINS, LIMBS, choose_accumulator
 from cute_vsum.plan.spec import KernelSpec
 from cute_vsum.runtime.checks import NAMES
 from tests import hostile
@@ -23,8 +25,8 @@ def compiled(spec):
     return compile_thread(spec)
 
 
-def one_thread(values, result, transform=None, sink="total"):
-    problem = Problem(Term(NAMES[values.dtype], transform), sink, NAMES[result])
+def one_thread(values, result, transform=None, epilogue=ROUND):
+    problem = lower(describe(transform=transform, epilogue=epilogue), [NAMES[values.dtype]], NAMES[result])
     accumulator, items = choose_accumulator(problem, "exact", 2**62), 16 // values.itemsize
     spec = KernelSpec("sum", 80, problem, accumulator, items=items, max_threads=1)
     vectors = grids.ceil_div(len(values), items)
@@ -65,12 +67,10 @@ def test_transforms(dtype, transform):
     assert_sum(one_thread(values, torch.float64, transform), numbers(values), "exact", transform)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "accumulator"), [(torch.float32, "bins"), (torch.float64, "limbs")], ids=str
-)
+@pytest.mark.parametrize(("dtype", "accumulator"), [(torch.float32, BINS), (torch.float64, LIMBS)], ids=str)
 def test_the_longest_run_of_the_largest_mantissa(dtype, accumulator):
     """At every exponent near one and at the ends of the range, closed by a value that shows any lost bit."""
-    info, count = torch.finfo(dtype), superaccumulator.ADDITIONS_PER_THREAD[accumulator]
+    info, count = torch.finfo(dtype), accumulator.additions
     largest = [math.ldexp(2 - info.eps, exponent) for exponent in range(-32, 33)]
     for value in (*largest, info.max / count, info.max, info.smallest_normal * (1 - info.eps)):
         for sign in (1, -1):
@@ -84,5 +84,5 @@ def test_a_float64_mean_is_within_an_ulp_even_where_its_total_overflows():
     large = torch.rand(7, dtype=torch.float64) * torch.finfo(torch.float64).max
     for values in (large, *(random_bits(count, torch.float64) for count in range(1, 200))):
         mean = true_sum(numbers(values)) / len(values)
-        result = one_thread(values, torch.float64, sink="mean")
+        result = one_thread(values, torch.float64, epilogue=MEAN)
         assert abs(Fraction(result.item()) - mean) < ulp(mean, torch.float64)

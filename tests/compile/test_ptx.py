@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from cute_vsum import jit
+from cute_vsum.ir.epilogues import ROOT, UNROUNDED
 from cute_vsum.plan.sort import plan_sort
 from cute_vsum.plan.spec import KernelSpec
 from tests.cards import CARDS
@@ -71,14 +72,14 @@ def test_every_type_on_the_oldest_architecture(ptx_of, dtype):
 @pytest.mark.parametrize("arch", CARDS)
 def test_lists_and_states(ptx_of, arch):
     for each, dtype, options in (
-        (True, torch.float32, {"transform": "square", "sink": "root"}),
-        (False, torch.float64, {"precision": "exact", "sink": "state", "dtype": torch.int64}),
+        (True, torch.float32, {"transform": "square", "epilogue": ROOT}),
+        (False, torch.float64, {"precision": "exact", "epilogue": UNROUNDED, "dtype": torch.int64}),
     ):
         planner = planner_for([meta(1, dtype)], 4096, CARDS[arch], **options)
         (step,) = planner.plan(planner.classify_list(each, 2, 4096)[0])
         assert has_wide_loads(ptx_of(step.spec))
     for program in ("upload", "round_state"):
-        assert "st.global" in ptx_of(KernelSpec(program, arch))
+        assert "st.global" in ptx_of(KernelSpec(program, arch, mapping="none"))
     assert "match.any" in ptx_of(plan_sort("refresh_sort", "int32", "wrapped", CARDS[arch])[0].spec)
 
 

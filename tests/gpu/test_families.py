@@ -7,6 +7,7 @@ import torch
 
 from cute_vsum import ExactSum, Groups, launcher, mean, norm, reduce, reduce_all
 from cute_vsum.device.card import card_of
+from cute_vsum.ir.epilogues import MEAN, ROOT, ROUND
 from cute_vsum.plan.grids import span_grid
 from cute_vsum.plan.spec import RELAY_SPLITS
 from tests import caches
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.gpu
 def test_family(name, launched):
     family = FAMILIES[name]
     options, storage = dict(family.options), small_integers(*family.shape)
-    sink, dim, values = options.pop("sink", "total"), options.get("dim"), storage[family.view]
+    epilogue, dim, values = options.pop("epilogue", ROUND), options.get("dim"), storage[family.view]
     if options.get("precision") == "exact":  # a pair that cancels makes the last output start over
         last = values if dim is None else values.select(1 - dim, -1)
         last[0], last[-1] = 2.0**90, -(2.0**90)
@@ -36,13 +37,13 @@ def test_family(name, launched):
         counted *= where
 
     expected = (values.where(values.abs() < 2.0**90, 0) * counted).sum(dim)
-    if sink == "mean":
+    if epilogue is MEAN:
         expected /= counted.sum(dim)
-    if sink == "root":
+    if epilogue is ROOT:
         expected = values.double().square().sum(dim).sqrt()
         del options["transform"]
     for _ in range(2):  # the second call needs the workspace that the first left
-        result = {"total": reduce, "mean": mean, "root": norm}[sink](x, **options).cpu()
+        result = {ROUND: reduce, MEAN: mean, ROOT: norm}[epilogue](x, **options).cpu()
         assert torch.equal(result, expected.to(result.dtype))
     assert launched == [family.plan(card_of(0)).steps] * 2
 
@@ -51,7 +52,7 @@ def test_family(name, launched):
 def test_group_family(name, launched):
     family = GROUP_FAMILIES[name]
     options, values = dict(family.options), small_integers(*family.shape).double()
-    function = mean if options.pop("sink", None) else reduce
+    function = mean if options.pop("epilogue", None) else reduce
     index = torch.randint(family.size, family.shape[:1])
     index[::3] = index[-1] = 1  # a hub
     index = index.sort().values if family.by == "offsets" else index
@@ -96,7 +97,7 @@ def test_a_table_in_two_rounds(dtype, powers, has_infinity, monkeypatch):
     with two_rounds():
         assert torch.equal(reduce(x, by=by).cpu(), expected)
         planner, job = grouped_job(values, size)
-        assert planner.passes(job).rounds == 2
+        assert planner.passes(job)[0].rounds == 2
 
 
 def test_a_kept_sort_is_refreshed(launched):

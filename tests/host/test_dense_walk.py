@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
+from cute_vsum.plan.arguments import Arguments, Data, SpanSizes
 from tests.plans import meta, plan_of
 
 
@@ -37,7 +38,10 @@ def dense():
 def test_every_element_is_read_once(dense, dtype, workers, offset, length):
     ((spec, tile, _),) = plan_of(meta(length, dtype)).steps
     start = 4096 + offset * dtype.itemsize
-    grid, span, _ = dense.describe_span(spec, tile._replace(most_workers=workers), (start,), (length,))
+    given = Arguments(
+        tile._replace(most_workers=workers), 0, 0, Data((start,), 0, (), ()), SpanSizes(length), ()
+    )
+    grid, span, _ = dense.describe_span(spec, given)
     seen = Counter()
     for block in range(grid.splits):
         with mock.patch("cutlass.cute.arch.thread_idx", return_value=(0,)):

@@ -5,7 +5,9 @@ import random
 import pytest
 import torch
 
+from cute_vsum.ir.epilogues import MEAN, ROUND
 from cute_vsum.plan import groups
+from cute_vsum.plan.accumulators import BINS
 from cute_vsum.plan.grids import MAX_BLOCKS, ceil_div
 from tests.plans import grouped_job, meta
 
@@ -15,7 +17,7 @@ def draw(seed):
     rows, size = (int(2 ** rng.uniform(0, 33)) for _ in range(2))
     width = rng.choice([1, 3, 8, 12, 64, 1000, 4096])
     x = meta((rows, width), rng.choice([torch.float64, torch.float32, torch.bfloat16, torch.int8]))
-    options = {"precision": rng.choice(["high", "exact"]), "sink": rng.choice(["total", "mean"])}
+    options = {"precision": rng.choice(["high", "exact"]), "epilogue": rng.choice([ROUND, MEAN])}
     return x, *grouped_job(x, size, dtype=rng.choice([torch.float32, torch.float64]), **options)
 
 
@@ -37,7 +39,9 @@ def test_temporary_memory_and_grids(first):
         for spec, tile, _ in plan:
             tasks = job.groups * ceil_div(job.width // spec.items, 2**tile.log_lanes)
             assert spec.wide or max(tasks, len(x)) <= MAX_BLOCKS // 2 + 1
-            assert spec.accumulator != "bins" or 2 << tile.log_leaf + tile.log_lanes - 5 <= spec.most_vectors
+            assert (
+                spec.accumulator is not BINS or 2 << tile.log_leaf + tile.log_lanes - 5 <= spec.most_vectors
+            )
 
 
 @pytest.mark.parametrize(
@@ -45,4 +49,4 @@ def test_temporary_memory_and_grids(first):
 )
 def test_only_a_large_table_without_carries_takes_two_rounds(rows, size, rounds):
     planner, job = grouped_job(meta((rows,)), size)
-    assert planner.passes(job).rounds == rounds
+    assert planner.passes(job)[0].rounds == rounds

@@ -9,7 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cute_vsum.bench.shapes import MODELS, random_shapes
-from cute_vsum.plan import dense, grids, layout, superaccumulator
+from cute_vsum.ir.epilogues import MEAN, ROUND
+from cute_vsum.plan import dense, grids, layout
+from cute_vsum.plan.accumulators import BINS
 from cute_vsum.plan.grids import ceil_div
 from cute_vsum.plan.spec import COUNTED_SPLITS, FIRST_PARTIAL_WORD, RELAY_SPLITS, WORKSPACE_WORDS
 from tests.cards import CARDS
@@ -42,16 +44,14 @@ def views(draw):
 
 @st.composite
 def terms(draw, shape):
-    """Return an input and the options for any kind of term and sink."""
-    options = {"precision": draw(precisions), "sink": draw(st.sampled_from(["total", "total", "mean"]))}
+    """Return an input and the options for any kind of term and epilogue."""
+    options = {"precision": draw(precisions), "epilogue": draw(st.sampled_from([ROUND, ROUND, MEAN]))}
     dtype = draw(dtypes)
     if dtype not in (torch.float64, torch.complex128) and draw(st.booleans()):
         options["weights"] = meta(shape, draw(st.sampled_from([torch.float32, torch.int64, torch.int8])))
     if draw(st.booleans()):
         options["where"] = meta(shape, torch.bool)
-    return meta(shape, dtype), options | {
-        "default_float": torch.float32 if options["sink"] == "mean" else None
-    }
+    return meta(shape, dtype), options | {"default_float": "float32" if options["epilogue"] is MEAN else None}
 
 
 def offsets(shape, strides):
@@ -89,11 +89,11 @@ def assert_within_limits(step, grid, vectors_per_thread, tiles=1):
         words = grids.tile_words(spec, grid.teams, grid.splits)
         assert FIRST_PARTIAL_WORD + tiles * words <= step.workspace_words
     if spec.fallback:
-        assert grid.splits <= (RELAY_SPLITS if spec.fallback == "bins" else 1)
-    if spec.is_fixed_point and spec.finish == "single_pass":
+        assert grid.splits <= (RELAY_SPLITS if spec.fallback is BINS else 1)
+    if spec.has_cells and spec.finish == "single_pass":
         assert grid.splits <= COUNTED_SPLITS
-    if spec.is_fixed_point or spec.fallback:
-        capacity = superaccumulator.terms_per_thread(spec.fallback or spec.accumulator, spec.problem.term)
+    if spec.has_cells or spec.fallback:
+        capacity = (spec.fallback or spec.accumulator).most_terms(spec.problem)
         ends = ceil_div(2 * 128, grid.threads)
         assert vectors_per_thread * spec.items // spec.width + ends <= capacity
 
@@ -141,7 +141,7 @@ def test_lists_fit_their_limits(entries, count, dtype, precision, each, card):
     (step,) = planner.plan(kind)
     grid = grids.list_grid(step.spec, step.tile, *sizes)
     vectors = (1 << step.tile.log_block_items) // (grid.threads * step.spec.items)
-    assert_within_limits(step, grid, vectors, entries if each and step.spec.is_fixed_point else 1)
+    assert_within_limits(step, grid, vectors, entries if each and step.spec.has_cells else 1)
 
 
 @quick

@@ -11,9 +11,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import cute_vsum
+from cute_vsum import runtime
 from cute_vsum.overriding.operators import OPERATORS
 from cute_vsum.plan.groups import BAD_INDEX
-from cute_vsum.runtime import call
 from tests.oracle import small_integers
 from tests.processes import ROOT, finish, run_python, start_python
 
@@ -99,14 +99,14 @@ def test_other_threads_and_backward_passes(override, tie):
 
 
 def test_a_call_in_flight_outlives_its_scope(override, tie, monkeypatch):
-    has_begun, has_closed, run = threading.Event(), threading.Event(), call.run
+    has_begun, has_closed, run = threading.Event(), threading.Event(), runtime.run
 
     def run_late(*args):
         has_begun.set()
         has_closed.wait(30)
         return run(*args)
 
-    monkeypatch.setattr(call, "run", run_late)
+    monkeypatch.setattr(runtime, "run", run_late)
     with ThreadPoolExecutor(1) as pool:
         with override(precision="exact"):
             answer = pool.submit(is_exact, tie)

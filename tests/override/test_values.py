@@ -206,8 +206,8 @@ def test_an_initial_value_is_one_of_the_terms(override, device):
 
 
 def test_a_few_rows_of_a_large_target_need_little_memory(override, device, monkeypatch):
-    sizes, sum_groups = [], rows.sum_groups
-    monkeypatch.setattr(rows, "sum_groups", lambda *args: sizes.append(args[2].size) or sum_groups(*args))
+    sizes, sum_by = [], rows.sum_by
+    monkeypatch.setattr(rows, "sum_by", lambda *args: sizes.append(args[-1].size) or sum_by(*args))
     target = torch.zeros(rows.SPARSE_TARGET_BYTES // 64, 16, device=device)
     with override(strict=True):
         target.index_add_(0, torch.tensor([7, 2, 7], device=device), target.new_ones(3, 16), alpha=2)

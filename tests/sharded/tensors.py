@@ -12,7 +12,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from cute_vsum import Groups, mean, norm, reduce
 from cute_vsum.distributed import ranks
 from tests.oracle import random_bits
-from tests.sharded.world import assert_refused, fractions, nearest, roots, true_norm
+from tests.sharded.world import assert_refused, collectives_of, fractions, nearest, roots, true_norm
 
 
 def check_every_layout(world):
@@ -62,6 +62,29 @@ def check_plain_weights_beside_uneven_strided_shards(world):
         assert_refused(ValueError, "sharded twice and unevenly", lambda: reduce(x, weights=weights))
     else:
         world.assert_holds(reduce(x, weights=weights), torch.tensor(543210.0))
+
+
+def check_strided_shards_from_a_view(world):
+    """They have the placements of FSDP's, and another order."""
+    if torch.__version__ < "2.13" or not world.has_all_collectives:  # an older view makes none
+        return
+    whole, seed = torch.arange(48.0).view(2, 12, 2), torch.arange(24.0)
+    rows, weights = whole.view(24, 2), seed[:, None].to(world.device)
+    for mesh, placements in ((world.grid, [Shard(1), Shard(1)]), (world.line, [Shard(1)])):
+        x = world.spread(whole, mesh, placements).view(24, 2).requires_grad_()
+        incoming = world.spread(seed, mesh, [Replicate()] * mesh.ndim)
+        sums = reduce(x, dim=1)
+        world.assert_holds(sums.full_tensor(), rows.sum(1))
+        (gradient,) = torch.autograd.grad(sums, x, incoming)
+        world.assert_holds(gradient.full_tensor(), seed[:, None].expand(24, 2))
+        (gradient,) = torch.autograd.grad(reduce(x, transform="square"), x)
+        world.assert_holds(gradient.full_tensor(), 2 * rows)
+        with torch.no_grad():
+            assert reduce(x, weights=weights).item() == (rows * seed[:, None]).sum().item()
+            assert reduce(weights.expand(24, 2), weights=x).item() == (rows * seed[:, None]).sum().item()
+            world.assert_holds(reduce(x, x.sum(1) * 0, dim=1).full_tensor(), rows.sum(1))
+            world.assert_holds(norm(x * (1 + 0j), dim=1).full_tensor(), norm(rows, dim=1))
+            assert collectives_of(partial(reduce, x)) == sum(size > 1 for size in mesh.shape)
 
 
 def check_subtotals_are_not_rounded(world):
@@ -266,6 +289,15 @@ def check_partial(world):
     assert total.item() == whole.square().sum().item()
     total.backward()
     world.assert_holds(x.grad, 2 * whole + 0.0, 2**-24)
+
+
+def check_the_gradient_of_broadcast_partial_weights(world):
+    whole = torch.arange(15.0).view(5, 3)
+    for operation in ("sum", "avg", "max"):
+        local = torch.full((3,), 2.0, device=world.device)
+        weights = DTensor.from_local(local, world.line, [Partial(operation)]).requires_grad_()
+        (gradient,) = torch.autograd.grad(reduce(world.spread(whole), weights=weights), weights)
+        world.assert_holds(gradient.full_tensor(), whole.sum(0))
 
 
 def check_an_embeddings_partial_rows(world):

@@ -103,7 +103,7 @@ def test_export_and_reload(device, strict):
     program = torch.export.export(
         Step(), (small_integers(3, 5).to(device),), dynamic_shapes=shapes, strict=strict
     )
-    assert "cute_vsum.reduce.default" in str(program.graph)
+    assert "cute_vsum.reduction.default" in str(program.graph)
     torch.export.save(program, file := io.BytesIO())
     x = small_integers(9, 5).to(device)
     assert torch.export.load(file).module()(x).item() == torch_step(x).item()

@@ -47,7 +47,7 @@ PLACES = {
     "weights": lambda x, out, spoil: reduce(x, out, weights=spoil(x.clone())),
     "where": lambda x, out, spoil: mean(x, out, where=spoil(x > 0)),
     "listed": lambda x, out, spoil: reduce_all([x, spoil(x.clone()), x.clone()], out),
-    "a list's out": lambda x, out, spoil: norm([x, x.clone()], spoil(out)),
+    "a list's out": lambda x, out, spoil: reduce_all([x, x.clone()], spoil(out)),
     "added": lambda x, out, spoil: ExactSum(x.device).add(x, spoil(x.clone())),
 }
 

@@ -13,7 +13,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from cute_vsum import ExactSum
-from cute_vsum.runtime.pieces import Piece
+from cute_vsum.runtime.lists import Piece
 from tests import hostile
 from tests.oracle import FLOAT8S, FLOATS, assert_is, assert_sum, numbers, random_bits, rounded
 from tests.processes import ROOT
@@ -229,7 +229,7 @@ def test_a_failure_between_two_types_adds_neither(device, monkeypatch, error):
     total, write = ExactSum(device).add(torch.ones(3, device=device)), Piece.write
 
     def fail_on_float64(piece, *arguments):
-        if piece.dtype == torch.float64:
+        if piece._typed.problem.operands == ("float64",):
             raise error
         write(piece, *arguments)
 

@@ -168,7 +168,7 @@ def test_copies_leave_the_sort_behind(device):
 )
 def test_bad_labels_on_the_cpu(error, message, make, width):
     by = make()
-    out = torch.full((by._grouping.groups, width), 7.0)
+    out = torch.full((by._count(), width), 7.0)
     with pytest.raises(error, match=message):
         reduce(torch.ones(3, width), out, by=by)
     assert (out == 7).all()

@@ -9,7 +9,9 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from cute_vsum import mean, norm, reduce, reduce_all
-from cute_vsum.runtime import call, lists
+from cute_vsum.runtime import cache
+from cute_vsum.runtime.layout import Layout
+from cute_vsum.runtime.typed import TypedReduction
 from tests.caches import CALLS_TO_WARM, forget, warm
 from tests.differential.trial import Watcher
 from tests.oracle import bits, small_integers
@@ -30,7 +32,7 @@ def test_a_repeated_call_is_not_prepared_again(device, monkeypatch):
         return [total.item() for total in (*totals, reduce_all([x, empty, x]))]
 
     warm(step)
-    for prepared in (call.Call, lists.ListCall):
+    for prepared in (TypedReduction, Layout):
         monkeypatch.delattr(prepared, "__init__")
     assert step() == [24, 24, 24, 1, 24, 48]
     # Nor is a new shape of contiguous operands.
@@ -163,6 +165,6 @@ def test_host_memory_stays_flat_over_new_shapes_and_lists(device):
         return most
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(call._by_shape, "_max_keys", 128)  # so that it fills many times
+        patch.setattr(cache, "MAX_LOAD", 128)  # so that it fills many times
         first, second = most_blocks(range(8200, 9700)), most_blocks(range(9700, 11200))
     assert second - first < 3000  # two objects for each length

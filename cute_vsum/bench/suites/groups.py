@@ -12,7 +12,7 @@ from cute_vsum.bench.floor import floor_candidates
 from cute_vsum.bench.peers import Call
 from cute_vsum.bench.race import OURS, Expected, Race
 from cute_vsum.bench.setting import Setting
-from cute_vsum.runtime.options import Precision
+from cute_vsum.ir import Precision
 
 # Rows, width, groups, whether some groups are hubs, and the type.
 INDEXED = {

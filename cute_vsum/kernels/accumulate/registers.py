@@ -9,11 +9,12 @@ from typing import Any, Protocol
 
 from cutlass import Float32, Float64, Int32, Int64, cute
 
+from cute_vsum.ir import Product
 from cute_vsum.kernels.accumulate import terms
-from cute_vsum.kernels.accumulate.terms import Product
 from cute_vsum.kernels.load.vectors import Vector
 from cute_vsum.kernels.primitives import elements
 from cute_vsum.kernels.primitives.arithmetic import add_upward, subtract_upward
+from cute_vsum.plan import accumulators
 from cute_vsum.plan.spec import KernelSpec
 from cute_vsum.plan.superaccumulator import two_sum
 
@@ -22,9 +23,13 @@ Sums = tuple[Any, ...]
 State = tuple[Sums, ...]
 
 
-class Accumulator(Protocol):
+class Form(Protocol):
+    """The code of one of `plan.accumulators`."""
+
     dtype: Any
     words: int
+    tensor_core_rounding: str | None  # the PTX modifier with which a matrix product merges as it does
+    makes_nan: bool  # of an infinite term
 
     def add(self, running: Sum, products: list[Product]) -> Sum: ...
 
@@ -35,10 +40,10 @@ class Accumulator(Protocol):
 
 
 class Plain:
-    words = 1
+    words, makes_nan = 1, False
 
-    def __init__(self, dtype: Any) -> None:
-        self.dtype = dtype
+    def __init__(self, dtype: Any, tensor_core_rounding: str | None = None) -> None:
+        self.dtype, self.tensor_core_rounding = dtype, tensor_core_rounding
 
     def add(self, running: Sum, products: list[Product]) -> Sum:
         (total,), dtype = running, self.dtype
@@ -67,8 +72,8 @@ class Plain:
 class Interval:
     """The sum and the sum of the negatives, both rounded up. They agree for as long as no bit is lost."""
 
-    dtype = Float64
-    words = 2
+    dtype, words, makes_nan = Float64, 2, False
+    tensor_core_rounding: str | None = ".rp"
 
     def add(self, running: Sum, products: list[Product]) -> Sum:
         upper, negated = running
@@ -86,8 +91,8 @@ class Interval:
 class Compensated:
     """A rounded sum, and an `Interval` of what its roundings lost."""
 
-    dtype = Float64
-    words = 3
+    dtype, words, makes_nan = Float64, 3, True
+    tensor_core_rounding: str | None = None
 
     def add(self, running: Sum, products: list[Product]) -> Sum:
         for piece in (piece for product in products for piece in terms.exact_pieces(product)):
@@ -106,23 +111,25 @@ class Compensated:
         return total, add_upward(running[1], lost), subtract_upward(running[2], lost)
 
 
-ACCUMULATORS: dict[str, Accumulator] = {
-    "float32": Plain(Float32),
-    "float64": Plain(Float64),
-    "int64": Plain(Int64),
-    "interval": Interval(),
-    "compensated": Compensated(),
+FORMS: dict[accumulators.Accumulator, Form] = {
+    accumulators.FLOAT32: Plain(Float32),
+    accumulators.FLOAT64: Plain(Float64, tensor_core_rounding=""),
+    accumulators.INT64: Plain(Int64),
+    accumulators.INTERVAL: Interval(),
+    accumulators.COMPENSATED: Compensated(),
 }
 
 
+def form(spec: KernelSpec) -> Form:
+    return FORMS[spec.accumulator]
+
+
 def word_type(spec: KernelSpec) -> Any:
-    return ACCUMULATORS[spec.accumulator].dtype
+    return form(spec).dtype
 
 
 def zero(spec: KernelSpec) -> Sums:
-    return tuple(
-        word_type(spec)(0) for _ in range(ACCUMULATORS[spec.accumulator].words * spec.problem.channels)
-    )
+    return tuple(word_type(spec)(0) for _ in range(form(spec).words * spec.problem.channels))
 
 
 def start(spec: KernelSpec) -> State:
@@ -131,36 +138,35 @@ def start(spec: KernelSpec) -> State:
 
 def add(spec: KernelSpec, state: State, vector: Vector) -> State:
     if _adds_bytes(spec):
-        return ((state[0][0] + Int64(elements.sum_bytes(spec.problem.term.element, vector.loads[0][0])),),)
-    accumulator = ACCUMULATORS[spec.accumulator]
+        return ((state[0][0] + Int64(elements.sum_bytes(spec.problem.operands[0], vector.loads[0][0])),),)
     return tuple(
-        sum(map(accumulator.add, _channels(spec, sums), channels), ())
+        sum(map(form(spec).add, _channels(spec, sums), channels), ())
         for sums, channels in zip(state, terms.products(spec, vector), strict=True)
     )
 
 
 def settle(spec: KernelSpec, state: State) -> State:
     """A negative product that underflows is the one way from +0.0 to -0.0."""
-    if spec.problem.term.weight is None:
+    if not spec.problem.term.is_weighted:
         return state
     return tuple(tuple(word + word.dtype(0) for word in sums) for sums in state)
 
 
 def merge(spec: KernelSpec, left: Sums, right: Sums) -> Sums:
-    return sum(map(ACCUMULATORS[spec.accumulator].merge, _channels(spec, left), _channels(spec, right)), ())
+    return sum(map(form(spec).merge, _channels(spec, left), _channels(spec, right)), ())
 
 
 def bounds(spec: KernelSpec, sums: Sums) -> list[tuple[Any, ...]]:
-    return list(map(ACCUMULATORS[spec.accumulator].bounds, _channels(spec, sums)))
+    return list(map(form(spec).bounds, _channels(spec, sums)))
 
 
 def _channels(spec: KernelSpec, sums: Sums) -> list[Sum]:
-    words = ACCUMULATORS[spec.accumulator].words
+    words = form(spec).words
     return [sums[first : first + words] for first in range(0, len(sums), words)]
 
 
 def _adds_bytes(spec: KernelSpec) -> bool:
-    plain_bytes = (
-        spec.accumulator == "int64" and spec.operand_bytes == (1,) and spec.problem.term.transform is None
+    are_bytes = (
+        word_type(spec) is Int64 and spec.operand_bytes == (1,) and not spec.problem.term.is_transformed
     )
-    return plain_bytes and spec.width == 1 and spec.readers == ("vector",)
+    return are_bytes and spec.width == 1 and spec.readers == ("vector",)

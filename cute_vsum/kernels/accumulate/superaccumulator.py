@@ -6,22 +6,99 @@ bins or integer limbs. `settle` leaves either as `spec.partial_words`: for each 
 """
 
 import struct
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Constexpr, Float32, Float64, Int32, Int64, Uint32, cute, select_
 
+from cute_vsum.ir import Product
 from cute_vsum.kernels.accumulate import terms
-from cute_vsum.kernels.accumulate.terms import Product
 from cute_vsum.kernels.load.vectors import Vector
 from cute_vsum.kernels.primitives import limbs, memory
+from cute_vsum.plan import accumulators
 from cute_vsum.plan.spec import KernelSpec
-from cute_vsum.plan.superaccumulator import BIN_BITS, BINS, LIMB_BITS, LOWEST_BIN_EXPONENT, LOWEST_EXPONENT
+from cute_vsum.plan.superaccumulator import (
+    BIN_BITS,
+    BIN_COUNT,
+    LIMB_BITS,
+    LOWEST_BIN_EXPONENT,
+    LOWEST_EXPONENT,
+)
 
 
 class Column(NamedTuple):
     cells: cute.Pointer
-    specials: tuple[Float64, ...]  # for each channel's limbs: finite until an infinity or a NaN is added
+    specials: tuple[Float64, ...]  # for each channel
+
+
+Digits = list[tuple[Int32, Int64]]  # what a term adds to some planes of a table
+
+
+class Bins:
+    """Each method takes one channel's cells. `special` is finite until an infinity or a NaN is added."""
+
+    def clear(self, spec: KernelSpec, cells: cute.Pointer) -> None:
+        for index in range(BIN_COUNT):
+            cells[index * spec.max_threads] = Int64(_bin_origin(index))
+
+    def add(self, spec: KernelSpec, cells: cute.Pointer, product: Product, special: Float64) -> Float64:
+        value = product[0].widened(Float32)
+        cell = cells + Int32((value.bitcast(Uint32) >> 27) & (BIN_COUNT - 1)) * spec.max_threads
+        cell[0] = (cell[0].bitcast(Float64) + Float64(value)).bitcast(Int64)
+        return special  # the top bin does its job
+
+    def settle(self, spec: KernelSpec, cells: cute.Pointer, settled: cute.Pointer, _: Float64) -> Float64:
+        top_bin = cells[(BIN_COUNT - 1) * spec.max_threads].bitcast(Float64)
+        units = [cells[index * spec.max_threads] - Int64(_bin_origin(index)) for index in range(BIN_COUNT)]
+        units[-1] = Int64(select_(abs(top_bin) < Float64(float("inf")), units[-1], Int64(0)))
+        carry = Int64(0)
+        for row, (even, odd) in enumerate(zip(units[::2], units[1::2], strict=True)):
+            low = carry + even + Int64(Uint32(odd) << BIN_BITS)
+            settled[row * spec.max_threads], carry = limbs.split(low)
+            carry += odd >> BIN_BITS
+        for row in range(BIN_COUNT // 2, len(spec.limbs)):
+            settled[row * spec.max_threads], carry = limbs.split(carry)
+        return top_bin
+
+    def digits(self, spec: KernelSpec, product: Product) -> tuple[Digits, Any]:
+        """The lowest bin starts at the last bit that exponent 0 would have."""
+        value = product[0].widened(Float32)
+        bits = value.bitcast(Int32)
+        exponent = (bits >> 23) & 0xFF
+        mantissa = (bits & 0x7FFFFF) | (cutlass.min(exponent, 1) << 23)
+        position = cutlass.max(exponent, 1)
+        plane, signed = position >> 4, Int64(Int32(select_(bits < 0, -mantissa, mantissa)))
+        return [(plane, signed << Int64(position & (BIN_BITS - 1)))], value
+
+
+class Limbs:
+    def clear(self, spec: KernelSpec, cells: cute.Pointer) -> None:
+        _clear_limbs(spec, cells)
+
+    def add(self, spec: KernelSpec, cells: cute.Pointer, product: Product, special: Float64) -> Float64:
+        for piece in terms.exact_pieces(product):
+            row, low, high = _in_two_limbs(spec, piece)
+            cell = cells + row * spec.max_threads
+            cell[0], cell[spec.max_threads] = cell[0] + low, cell[spec.max_threads] + high
+        return special if spec.problem.is_integer else special + _scaled_down(product)
+
+    def settle(self, spec: KernelSpec, cells: cute.Pointer, _: cute.Pointer, special: Float64) -> Float64:
+        _settle_limbs(spec, cells)
+        return special
+
+    def digits(self, spec: KernelSpec, product: Product) -> tuple[Digits, Any]:
+        """With a float64 factor, each product is rounded."""
+        is_exact, digits = spec.problem.can_be_exact, []
+        pieces = terms.exact_pieces(product) if is_exact else [terms.rounded(product)]
+        special = _scaled_down(product) if is_exact else pieces[0]
+        for piece in pieces:
+            row, low, high = _in_two_limbs(spec, piece)
+            middle, top = limbs.split(high)
+            digits += [(row, low), (row + 1, middle), (row + 2, top)]
+        return digits, special
+
+
+FORMS: dict[accumulators.Accumulator, Bins | Limbs] = {accumulators.BINS: Bins(), accumulators.LIMBS: Limbs()}
 
 
 def allocate(spec: KernelSpec) -> cute.Pointer:
@@ -35,11 +112,7 @@ def start(spec: KernelSpec) -> Column:
 
 def start_at(spec: KernelSpec, cells: cute.Pointer) -> Column:
     for channel in range(spec.problem.channels):
-        if spec.accumulator == "bins":
-            for index in range(BINS):
-                _channel(spec, cells, channel)[index * spec.max_threads] = Int64(_bin_origin(index))
-        else:
-            _clear_limbs(spec, _channel(spec, cells, channel))
+        FORMS[spec.accumulator].clear(spec, _channel(spec, cells, channel))
     return Column(cells, tuple(Float64(0) for _ in range(spec.problem.channels)))
 
 
@@ -48,13 +121,7 @@ def add(spec: KernelSpec, column: Column, vector: Vector) -> Column:
     for channel, products in enumerate(terms.products(spec, vector)[0]):
         cells = _channel(spec, column.cells, channel)
         for product in products:
-            if spec.accumulator == "bins":
-                _add_to_bin(spec, cells, product[0].widened(Float32))
-                continue
-            for piece in terms.exact_pieces(product):
-                _add_to_limbs(spec, cells, piece)
-            if not spec.problem.term.is_integer:
-                specials[channel] += scaled_down(product)
+            specials[channel] = FORMS[spec.accumulator].add(spec, cells, product, specials[channel])
     return Column(column.cells, tuple(specials))
 
 
@@ -64,11 +131,7 @@ def settle(spec: KernelSpec, column: Column) -> Column:
     for channel, special in enumerate(column.specials):
         cells = _channel(spec, column.cells, channel)
         settled = column.cells + channel * spec.channel_words * spec.max_threads
-        if spec.accumulator == "bins":
-            special = cells[(BINS - 1) * spec.max_threads].bitcast(Float64)
-            _settle_bins(spec, cells, settled, special)
-        else:
-            _settle_limbs(spec, cells)
+        special = FORMS[spec.accumulator].settle(spec, cells, settled, special)
         flags = settled + len(spec.limbs) * spec.max_threads
         flags[0] = 1 - Int64(special < infinity)
         flags[spec.max_threads] = 1 - Int64(special > -infinity)
@@ -95,7 +158,7 @@ def add_settled(spec: KernelSpec, column: Column, channel: int, value: Float64) 
         cell[0] = cell[0] + piece
 
 
-def scaled_down(product: Product) -> Float64:
+def _scaled_down(product: Product) -> Float64:
     """Return the product, made so small that finite ones cannot add up to an infinity."""
     value = Float64(2.0**-64)
     for factor in product:
@@ -103,7 +166,7 @@ def scaled_down(product: Product) -> Float64:
     return value
 
 
-def in_two_limbs(spec: KernelSpec, value: Float64) -> tuple[Int32, Int64, Int64]:
+def _in_two_limbs(spec: KernelSpec, value: Float64) -> tuple[Int32, Int64, Int64]:
     """Return a row of `spec.limbs`, and what the value adds to it and to the next."""
     mantissa, position = _mantissa_and_position(value)
     shift = position & (LIMB_BITS - 1)
@@ -123,22 +186,6 @@ def _bin_origin(index: int) -> int:
     return struct.unpack("q", struct.pack("d", origin))[0]
 
 
-def _add_to_bin(spec: KernelSpec, cells: cute.Pointer, value: Float32) -> None:
-    cell = cells + Int32((value.bitcast(Uint32) >> 27) & (BINS - 1)) * spec.max_threads
-    cell[0] = (cell[0].bitcast(Float64) + Float64(value)).bitcast(Int64)
-
-
-def _settle_bins(spec: KernelSpec, cells: cute.Pointer, settled: cute.Pointer, top_bin: Float64) -> None:
-    units = [cells[index * spec.max_threads] - Int64(_bin_origin(index)) for index in range(BINS)]
-    units[-1] = Int64(select_(abs(top_bin) < Float64(float("inf")), units[-1], Int64(0)))
-    carry = Int64(0)
-    for row, (even, odd) in enumerate(zip(units[::2], units[1::2], strict=True)):
-        settled[row * spec.max_threads], carry = limbs.split(carry + even + Int64(Uint32(odd) << BIN_BITS))
-        carry += odd >> BIN_BITS
-    for row in range(BINS // 2, len(spec.limbs)):
-        settled[row * spec.max_threads], carry = limbs.split(carry)
-
-
 @cute.jit
 def _clear_limbs(spec: Constexpr[KernelSpec], cells: cute.Pointer) -> None:
     for row in cutlass.range(len(spec.limbs), unroll=4):
@@ -151,12 +198,6 @@ def _mantissa_and_position(value: Float64) -> tuple[Int64, Int32]:
     exponent = Int32(bits >> 52) & 0x7FF
     mantissa = (bits & Int64(2**52 - 1)) | (Int64(cutlass.min(exponent, 1)) << 52)
     return Int64(select_(bits < 0, -mantissa, mantissa)), cutlass.max(exponent, 1) - 1075 - LOWEST_EXPONENT
-
-
-def _add_to_limbs(spec: KernelSpec, cells: cute.Pointer, value: Float64) -> None:
-    row, low, high = in_two_limbs(spec, value)
-    cell = cells + row * spec.max_threads
-    cell[0], cell[spec.max_threads] = cell[0] + low, cell[spec.max_threads] + high
 
 
 @cute.jit

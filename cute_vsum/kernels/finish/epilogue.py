@@ -1,4 +1,4 @@
-"""Takes an output's unrounded totals: applies the signs and the sink, rounds once, and stores."""
+"""Takes an output's unrounded totals: applies the epilogue, rounds once, and stores."""
 
 from functools import reduce
 from itertools import product
@@ -6,14 +6,15 @@ from operator import or_
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Constexpr, Float32, Float64, Int64, Uint64, cute, select_
+from cutlass import Boolean, Constexpr, Float64, Int64, Uint64, cute, select_
 
 from cute_vsum.ir import dtypes
 from cute_vsum.ir.dtypes import TYPES
+from cute_vsum.kernels.accumulate import registers
 from cute_vsum.kernels.finish import repair
-from cute_vsum.kernels.primitives import limbs, memory, rounding
-from cute_vsum.kernels.primitives.limbs import Leading
+from cute_vsum.kernels.primitives import functions, memory, rounding
 from cute_vsum.kernels.primitives.memory import Words
+from cute_vsum.plan.arguments import Arguments
 from cute_vsum.plan.spec import VECTOR_BYTES, KernelSpec
 
 Bounds = list[tuple[Any, ...]]  # for each channel, its total or two values that it lies between
@@ -23,26 +24,26 @@ DIVISOR_TOLERANCE = 2.0**-32  # an exact mean's gradient uses the divisor's uppe
 
 class Target(NamedTuple):
     out: Int64
-    divisors: Int64  # laid out like `out`; null unless a gradient needs them
+    auxiliaries: tuple[Int64, ...]
     workspace: Int64
     count: Float64  # terms for each output
-    empty: Float64  # the mean of nothing
-
-
-class Outcome(NamedTuple):
-    values: list[Any]  # each part of the result, ready to be rounded
-    divisor: Float64 | None
+    numbers: tuple[Float64, ...]
 
 
 class Result(NamedTuple):
     bits: list[Any]  # of each part
-    divisor: Float64 | None
+    auxiliaries: list[Float64]
     undecided: Boolean
+
+
+def target_of(given: Arguments, count: Any = 0) -> Target:
+    data = given.data
+    return Target(data.out, data.auxiliaries, given.workspace, Float64(count), data.numbers)
 
 
 @cute.jit
 def results_of_bounds(spec: Constexpr[KernelSpec], outputs: list[Bounds], target: Target) -> list[Result]:
-    results = [_result_of_upper_bounds(spec, bounds, target) for bounds in outputs]
+    results = [result_of(spec, [channel[-1] for channel in bounds], target) for bounds in outputs]
     if cutlass.const_expr(spec.is_bounds):
         if _any_differ(outputs):  # seldom, as most sums lose no bit
             results = [
@@ -51,9 +52,11 @@ def results_of_bounds(spec: Constexpr[KernelSpec], outputs: list[Bounds], target
     return results
 
 
-def _result_of_upper_bounds(spec: KernelSpec, bounds: Bounds, target: Target) -> Result:
-    outcome = _outcome(spec, [channel[-1] for channel in bounds], target)
-    return Result(_round(spec, outcome), outcome.divisor, Boolean(False))
+def result_of(spec: KernelSpec, totals: list[Any], target: Target) -> Result:
+    """Take each channel's total: a number, or the leading bits of limbs."""
+    values, auxiliaries = spec.problem.outcome(functions, totals, target.count, target.numbers)
+    bits = [rounding.result_bits(spec.problem.result_scalar, value, spec.arch) for value in values]
+    return Result(bits, auxiliaries, Boolean(False))
 
 
 def _any_differ(outputs: list[Bounds]) -> Boolean:
@@ -61,25 +64,17 @@ def _any_differ(outputs: list[Bounds]) -> Boolean:
 
 
 def _checked(spec: KernelSpec, result: Result, bounds: Bounds, target: Target) -> Result:
-    """Every sink is monotonic in a total and in a divisor of one sign, so the corners bound the result."""
+    """An epilogue is monotonic in a total and in a divisor of one sign, so the corners bound the result."""
     parts, undecided = spec.problem.parts, _is_doubtful(spec, bounds)
     *corners, _ = product(zip(*bounds[:parts], strict=True), *bounds[parts:])
     for totals, *divisor in corners:
-        corner = _round(spec, _outcome(spec, [*totals, *divisor], target))
+        corner = result_of(spec, [*totals, *divisor], target).bits
         for own, other in zip(result.bits, corner, strict=True):
             undecided |= own != other
     first, *others = result.bits
     if spec.fallback is None:
         first = first.dtype(select_(undecided, _mark(spec), first))
-    return Result([first, *others], result.divisor, undecided)
-
-
-def result_of_limbs(spec: KernelSpec, totals: list[Leading], target: Target) -> Result:
-    problem = spec.problem
-    outcome = _outcome(spec, [limbs.value_of(total, problem.intermediate) for total in totals], target)
-    if problem.divides_exactly:
-        outcome = _refined_mean(spec, totals, target, outcome)
-    return Result(_round(spec, outcome), outcome.divisor, Boolean(False))
+    return Result([first, *others], result.auxiliaries, undecided)
 
 
 def store(
@@ -93,11 +88,10 @@ def store(
         _store_vector(spec, scalars, target, output, stride, min(size, VECTOR_BYTES))
     else:
         _store_apart(spec, scalars, target, output, stride)
-    if spec.problem.has_divisors:
-        dtype = Float32 if spec.problem.divisor == "float32" else Float64
+    for place, (address, name) in enumerate(zip(target.auxiliaries, spec.problem.auxiliaries, strict=True)):
         for item, result in enumerate(results):
-            cell = memory.pointer(dtype, target.divisors) + (output + item * stride)
-            _store_if(target.divisors != 0, cell, dtype(result.divisor))
+            value = functions.convert(result.auxiliaries[place], name)
+            _store_if(address != 0, memory.pointer(value.dtype, address) + (output + item * stride), value)
     undecided = reduce(or_, (result.undecided for result in results))
     if spec.is_bounds and spec.fallback is None:
         repair.ask(target.workspace, undecided)
@@ -115,53 +109,16 @@ def is_marked(spec: KernelSpec, words: Words) -> Boolean:
     return bits == Uint64(_mark(spec))
 
 
-def _outcome(spec: KernelSpec, totals: list[Any], target: Target) -> Outcome:
-    problem = spec.problem
-    signed = zip(totals, problem.negated_channels, strict=True)
-    # A subtraction keeps a zero positive.
-    totals = [total.dtype(0) - total if negated else total for total, negated in signed]
-    if problem.sink == "root":
-        root = cute.math.sqrt(Float64(totals[0]))
-        return Outcome([root], root)
-    if problem.sink == "mean":
-        divisor = Float64(totals[-1]) if problem.sums_divisor else target.count
-        means = [Float64(total) / divisor + 0.0 for total in totals[: problem.parts]]
-        empties = (target.empty, Float64(0))
-        values = [
-            Float64(select_(divisor == 0, empty, mean)) for mean, empty in zip(means, empties, strict=False)
-        ]
-        return Outcome(values, divisor if problem.has_divisors else None)
-    return Outcome(totals, None)
-
-
-def _refined_mean(spec: KernelSpec, totals: list[Leading], target: Target, rough: Outcome) -> Outcome:
-    """Two roundings and a division could be more than an ulp off, and the total alone could overflow."""
-    problem = spec.problem
-    signed = zip(totals, problem.negated_channels, strict=True)
-    totals = [total._replace(sign=-total.sign) if negated else total for total, negated in signed]
-    divisor = totals[-1] if problem.sums_divisor else target.count
-    usable = (divisor.special == 0) & (divisor.mantissa != 0) if problem.sums_divisor else divisor != 0
-    values = [
-        Float64(select_(usable & (total.special == 0), limbs.quotient(total, divisor) + 0.0, value))
-        for total, value in zip(totals, rough.values, strict=False)
-    ]
-    return Outcome(values, rough.divisor)
-
-
 def _is_doubtful(spec: KernelSpec, bounds: Bounds) -> Boolean:
     """Find what agreeing corners do not show: a NaN that is not the input's, or a vague divisor."""
     doubtful = Boolean(False)
-    if spec.fallback or spec.accumulator == "compensated" or len(spec.problem.term.factors) > 1:
+    if spec.fallback or registers.form(spec).makes_nan or len(spec.problem.factors) > 1:
         for low, _ in bounds:
             doubtful |= low != low
     if spec.problem.sums_divisor:
         low, high = bounds[-1]
         doubtful |= high - low > DIVISOR_TOLERANCE * abs(high)  # so also if it may be zero
     return doubtful
-
-
-def _round(spec: KernelSpec, outcome: Outcome) -> list[Any]:
-    return [rounding.result_bits(spec.problem.result_scalar, value, spec.arch) for value in outcome.values]
 
 
 def _mark(spec: KernelSpec) -> Any:

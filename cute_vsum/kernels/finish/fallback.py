@@ -7,7 +7,7 @@ makes the last split start over too and take all of that in.
 
 from collections.abc import Callable
 from operator import add
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Boolean, Constexpr, Float64, Int32, Int64, cute
@@ -28,40 +28,32 @@ from cute_vsum.plan.spec import KernelSpec
 Accumulate = Callable[[KernelSpec, Target, Place, Walk], Any]
 
 
-def sum_tile(
-    spec: KernelSpec, accumulate: Accumulate, views: Views, target: Target, place: Place, walk: Walk
-) -> None:
-    (_sum_alone if spec.finish == "alone" else _sum_together)(spec, accumulate, views, target, place, walk)
+class Work(NamedTuple):
+    """A thread's."""
+
+    views: Views
+    target: Target
+    place: Place
+    walk: Walk
+
+
+def sum_tile(spec: KernelSpec, accumulate: Accumulate, work: Work) -> None:
+    (_sum_alone if spec.finish == "alone" else _sum_together)(spec, accumulate, work)
 
 
 @cute.jit
-def _sum_alone(
-    spec: Constexpr[KernelSpec],
-    accumulate: Constexpr[Accumulate],
-    views: Views,
-    target: Target,
-    place: Place,
-    walk: Walk,
-) -> None:
+def _sum_alone(spec: Constexpr[KernelSpec], accumulate: Constexpr[Accumulate], work: Work) -> None:
     """A warp starts over by itself, one of its threads' outputs at a time."""
-    in_doubt = finish_registers.finish_alone(
-        spec, accumulate(spec, target, place, walk), target, place, views
-    )
+    views, target, place, walk = work
+    state = accumulate(spec, target, place, walk)
+    in_doubt = finish_registers.finish_alone(spec, state, target, place, views)
     control.exit_if(cutlass.not_(cute.arch.vote_any_sync(in_doubt)))
     for item in cutlass.range(spec.width, unroll=1):
-        _sum_item(spec, accumulate, views, target, place, walk, Int64(item))
+        _sum_item(spec, accumulate, work, Int64(item))
 
 
-def _sum_item(
-    spec: KernelSpec,
-    accumulate: Accumulate,
-    views: Views,
-    target: Target,
-    place: Place,
-    walk: Walk,
-    item: Int64,
-) -> None:
-    exact = spec.with_fallback()
+def _sum_item(spec: KernelSpec, accumulate: Accumulate, work: Work, item: Int64) -> None:
+    (views, target, place, walk), exact = work, spec.with_fallback()
     if spec.width > 1:
         *offsets, output = (item * stride for stride in views.item_strides)
         exact = exact._replace(items=1, readers=("vector",) * len(offsets))
@@ -71,15 +63,8 @@ def _sum_item(
 
 
 @cute.jit
-def _sum_together(
-    spec: Constexpr[KernelSpec],
-    accumulate: Constexpr[Accumulate],
-    views: Views,
-    target: Target,
-    place: Place,
-    walk: Walk,
-) -> None:
-    exact = spec.with_fallback()
+def _sum_together(spec: Constexpr[KernelSpec], accumulate: Constexpr[Accumulate], work: Work) -> None:
+    (views, target, place, walk), exact = work, spec.with_fallback()
     sums, seat = _own_sums(spec, accumulate(spec, target, place, walk), place, views)
     is_last = place.split == place.splits - 1
     if is_last:
@@ -136,7 +121,7 @@ def _is_lossless(spec: KernelSpec, sums: Sums) -> Boolean:
 
 @cute.jit
 def _take_partials(spec: Constexpr[KernelSpec], column: Column, workspace: Int64, place: Place) -> None:
-    if cutlass.const_expr(spec.fallback == "bins"):  # no other sum is split
+    if cutlass.const_expr(spec.with_fallback().accumulator.joins_lossless):  # no other sum is split
         exact = spec.with_fallback()
         if place.active:
             for split in cutlass.range(place.member, place.split, place.members, unroll=1):

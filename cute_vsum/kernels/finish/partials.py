@@ -81,7 +81,7 @@ def take_shared_total(spec: KernelSpec, workspace: Int64, place: Place) -> Sums:
 
 def _atomic_cells(spec: KernelSpec, workspace: Int64, place: Place) -> list[cute.Pointer]:
     """Floats meet in float64, because float32 atomics flush subnormals."""
-    dtype: Any = Int64 if spec.accumulator == "int64" else Float64
+    dtype: Any = Int64 if registers.word_type(spec) is Int64 else Float64
     words = memory.pointer(dtype, shared_total(spec, workspace, place)[1].toint())
     return [words + channel for channel in range(spec.problem.channels)]
 

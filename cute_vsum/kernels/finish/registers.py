@@ -12,7 +12,7 @@ from cutlass import Boolean, Constexpr, Int32, cute
 from cute_vsum.kernels.accumulate import registers
 from cute_vsum.kernels.accumulate.registers import State, Sums
 from cute_vsum.kernels.finish import columns, epilogue, partials, team
-from cute_vsum.kernels.finish.epilogue import Target
+from cute_vsum.kernels.finish.epilogue import Result, Target
 from cute_vsum.kernels.load.place import Place
 from cute_vsum.kernels.load.strided import Views
 from cute_vsum.plan.spec import RELAY_SPLITS, KernelSpec
@@ -38,9 +38,11 @@ def finish_partials(spec: Constexpr[KernelSpec], target: Target, place: Place) -
 
 def deliver(spec: KernelSpec, sums: Sums, target: Target, place: Place) -> Boolean:
     """Store one output's result, and tell whether bounds left it undecided."""
-    return epilogue.store(
-        spec, epilogue.results_of_bounds(spec, [registers.bounds(spec, sums)], target), target, place.output
-    )
+    return epilogue.store(spec, results(spec, (sums,), target), target, place.output)
+
+
+def results(spec: KernelSpec, state: State, target: Target) -> list[Result]:
+    return epilogue.results_of_bounds(spec, [registers.bounds(spec, sums) for sums in state], target)
 
 
 @cute.jit
@@ -50,8 +52,9 @@ def finish_alone(
     """Store a thread's own results, and tell whether bounds left any undecided."""
     undecided = Boolean(False)
     if place.active:
-        results = epilogue.results_of_bounds(spec, [registers.bounds(spec, sums) for sums in state], target)
-        undecided = epilogue.store(spec, results, target, place.output, views.item_strides[-1])
+        undecided = epilogue.store(
+            spec, results(spec, state, target), target, place.output, views.item_strides[-1]
+        )
     return undecided
 
 

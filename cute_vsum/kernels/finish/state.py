@@ -1,4 +1,4 @@
-"""The sink that leaves a total unrounded, in an exact state."""
+"""The epilogue that leaves a total unrounded, in an exact state."""
 
 import cutlass
 from cutlass import Constexpr, Int32, Int64, cute, select_
@@ -32,7 +32,7 @@ def _new_word(spec: Constexpr[KernelSpec], total: cute.Pointer, state: cute.Poin
         if index > 0:
             word += limbs.split(_summed_limb(spec, total, state, index - 1))[1]
     elif index <= NEGATIVE_INFINITY:
-        flag = (index - POSITIVE_INFINITY) ^ int(spec.problem.negate[0])
+        flag = (index - POSITIVE_INFINITY) ^ int(spec.problem.negated_channels[0])
         word = state[index] | Int64(total[(len(spec.limbs) + flag) * spec.max_threads] != 0)
     return word
 
@@ -41,5 +41,7 @@ def _new_word(spec: Constexpr[KernelSpec], total: cute.Pointer, state: cute.Poin
 def _summed_limb(spec: Constexpr[KernelSpec], total: cute.Pointer, state: cute.Pointer, limb: Int32) -> Int64:
     value = state[limb]
     if (limb >= spec.limbs.start) & (limb < spec.limbs.stop):
-        value += total[(limb - spec.limbs.start) * spec.max_threads] * (1 - 2 * spec.problem.negate[0])
+        value += total[(limb - spec.limbs.start) * spec.max_threads] * (
+            1 - 2 * spec.problem.negated_channels[0]
+        )
     return value

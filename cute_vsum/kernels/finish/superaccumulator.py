@@ -12,7 +12,7 @@ from cutlass import Boolean, Constexpr, Int32, Int64, Uint32, cute, select_
 from cute_vsum.kernels.accumulate import superaccumulator
 from cute_vsum.kernels.accumulate.superaccumulator import Column
 from cute_vsum.kernels.finish import epilogue, partials, state
-from cute_vsum.kernels.finish.epilogue import Target
+from cute_vsum.kernels.finish.epilogue import Result, Target
 from cute_vsum.kernels.load import dense
 from cute_vsum.kernels.load.place import Place
 from cute_vsum.kernels.primitives import control, limbs, memory
@@ -169,19 +169,16 @@ def withdraw(spec: Constexpr[KernelSpec], total: cute.Pointer, workspace: Int64,
 
 @cute.jit
 def deliver(spec: Constexpr[KernelSpec], total: cute.Pointer, target: Target, place: Place) -> None:
-    if cutlass.const_expr(spec.problem.sink == "state"):
+    if cutlass.const_expr(not spec.problem.epilogue.rounds):
         # There is one output, in the first column.
         first_column = total + -_column(spec, place, place.team, Int32(0))
         state.add_to_state(spec, first_column, memory.pointer(Int64, target.out), place.thread)
     elif place.active & (place.member == 0):
-        epilogue.store(
-            spec, [epilogue.result_of_limbs(spec, read_totals(spec, total), target)], target, place.output
-        )
+        epilogue.store(spec, results(spec, total, target), target, place.output)
 
 
-def read_totals(spec: KernelSpec, total: cute.Pointer) -> list[limbs.Leading]:
+def results(spec: KernelSpec, total: cute.Pointer, target: Target) -> list[Result]:
     stride = spec.channel_words * spec.max_threads
-    channels = range(spec.problem.channels)
-    return [
-        limbs.leading_bits(spec.limbs, total + channel * stride, spec.max_threads) for channel in channels
-    ]
+    channels = (total + channel * stride for channel in range(spec.problem.channels))
+    totals = [limbs.leading_bits(spec.limbs, cells, spec.max_threads) for cells in channels]
+    return [epilogue.result_of(spec, totals, target)]

@@ -13,7 +13,6 @@ from cute_vsum.plan.spec import WARP_THREADS, KernelSpec
 
 SHUFFLE_DISTANCES = (16, 8, 4, 2, 1)
 FLOAT64_TENSOR_CORES = (80, 90, 100)
-TENSOR_CORE_ROUNDINGS = {"float64": "", "interval": ".rp"}
 # As PTX literals: inline PTX refuses a float constant as an operand.
 ZERO, ONE = "0d0000000000000000", "0d3FF0000000000000"
 
@@ -58,8 +57,9 @@ def _add_neighbour(spec: KernelSpec, sums: Sums, distance: Any) -> Sums:
 
 
 def _warp_sum(spec: KernelSpec, sums: Sums) -> Sums:
-    if spec.accumulator in TENSOR_CORE_ROUNDINGS and spec.arch in FLOAT64_TENSOR_CORES:
-        return tuple(_tensor_core_sum(word, TENSOR_CORE_ROUNDINGS[spec.accumulator]) for word in sums)
+    rounding = registers.form(spec).tensor_core_rounding
+    if rounding is not None and spec.arch in FLOAT64_TENSOR_CORES:
+        return tuple(_tensor_core_sum(word, rounding) for word in sums)
     for distance in SHUFFLE_DISTANCES:
         sums = _add_neighbour(spec, sums, distance)
     return sums

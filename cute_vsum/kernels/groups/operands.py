@@ -7,8 +7,9 @@ from cutlass import Boolean, Int32, Int64, select_
 from cute_vsum.ir.dtypes import TYPES
 from cute_vsum.kernels.load import axes, vectors
 from cute_vsum.kernels.load.axes import Axes
-from cute_vsum.kernels.load.vectors import Addresses, Sizes, Vector
+from cute_vsum.kernels.load.vectors import Addresses, Vector
 from cute_vsum.kernels.primitives import elements, memory
+from cute_vsum.plan.arguments import Arguments
 from cute_vsum.plan.spec import KernelSpec
 
 
@@ -24,14 +25,12 @@ class Operands(NamedTuple):
     label_stride: Int64  # in bytes
 
 
-def describe(
-    spec: KernelSpec, addresses: Addresses, labels: Int64, stride: Int64, sizes: Sizes
-) -> tuple[Operands, Int64]:
+def describe(spec: KernelSpec, given: Arguments, labels: Int64, stride: Int64) -> tuple[Operands, Int64]:
     """Also return the number of rows."""
-    (rows, *row_strides, group_stride), run, *others = axes.in_bytes(spec, sizes)
+    (rows, *row_strides, group_stride), run, *others = axes.in_bytes(spec, given.axes)
     columns = [axes.in_vectors(spec, run), *others]
     operands = Operands(
-        addresses,
+        given.data.operands,
         tuple(row_strides),
         tuple(run[1:-1]),
         axes.flattened(columns),

@@ -5,12 +5,10 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, Uint64, cute, select_
 
-from cute_vsum.kernels import arguments
 from cute_vsum.kernels.accumulate import superaccumulator, terms
-from cute_vsum.kernels.arguments import Arguments
 from cute_vsum.kernels.finish import epilogue
 from cute_vsum.kernels.finish import superaccumulator as finish_superaccumulator
-from cute_vsum.kernels.finish.epilogue import Target
+from cute_vsum.kernels.finish.epilogue import Target, target_of
 from cute_vsum.kernels.groups import operands, table
 from cute_vsum.kernels.groups.operands import Operands
 from cute_vsum.kernels.groups.table import Table, Used
@@ -19,11 +17,13 @@ from cute_vsum.kernels.load.vectors import Addresses, Vector
 from cute_vsum.kernels.primitives import control
 from cute_vsum.kernels.primitives.arithmetic import Divisor, divide_with_remainder, divisor_of
 from cute_vsum.kernels.start import start
+from cute_vsum.plan.accumulators import SPARE_PLANES
+from cute_vsum.plan.arguments import Arguments
 from cute_vsum.plan.grids import ceil_div
 from cute_vsum.plan.groups import BAD_INDEX
 from cute_vsum.plan.spec import KernelSpec
-from cute_vsum.plan.table import SPARE_PLANES, rows_per_launch
-from cute_vsum.plan.tuning import fixed_point_threads
+from cute_vsum.plan.table import planes
+from cute_vsum.plan.tuning import cell_threads
 
 
 class Scatter(NamedTuple):
@@ -38,43 +38,32 @@ class Scatter(NamedTuple):
     splits: Int32  # blocks for each tile
 
 
-class Work(NamedTuple):
-    """What sizes the launches. No kernel reads it."""
-
-    rows: Int64
-    table_words: Int64
-    rounds: Int32
+@cute.jit
+def launch_scatter(spec: Constexpr[KernelSpec], given: Arguments) -> None:
+    job, rows = _describe(spec, given)
+    for turn in cutlass.range(Int32(given.sizes.rounds), unroll=1):
+        _launch_round(spec, job._replace(totals=job.totals._replace(is_second_round=turn > 0)), rows, given)
+    _launch_by_output(spec, round_table_kernel, job, given.stream, target_of(given))
 
 
 @cute.jit
-def launch_scatter(spec: Constexpr[KernelSpec], *values: Any) -> None:
-    given = arguments.read(spec, values)
-    job, work = _describe(spec, given)
-    for turn in cutlass.range(work.rounds, unroll=1):
-        _launch_round(spec, job._replace(totals=job.totals._replace(is_second_round=turn > 0)), work, given)
-    _launch_by_output(spec, round_table_kernel, job, given.stream, given.target)
-
-
-@cute.jit
-def _launch_round(spec: Constexpr[KernelSpec], job: Scatter, work: Work, given: Arguments) -> None:
-    clearers = cutlass.min(ceil_div(work.table_words, spec.max_threads), given.tile.blocks)
-    start(spec, clear_kernel(spec, job.totals), clearers, spec.max_threads, given.stream, is_dependent=True)
-    first = Int64(0)
-    while first < work.rows:
-        end = cutlass.min(first + rows_per_launch(spec), work.rows)
-        kernel = scatter_kernel(spec, job, first, end)
-        blocks = job.tiles.value * Int64(job.splits)
-        start(spec, kernel, blocks, spec.max_threads, given.stream, is_dependent=True)
+def _launch_round(spec: Constexpr[KernelSpec], job: Scatter, rows: Int64, given: Arguments) -> None:
+    clearers = cutlass.min(ceil_div(given.sizes.table_words, spec.max_threads), given.tile.blocks)
+    start(spec, clear_kernel, (job.totals,), clearers, spec.max_threads, given.stream, dependent=True)
+    first, blocks = Int64(0), job.tiles.value * Int64(job.splits)
+    while first < rows:
+        end = cutlass.min(first + planes(spec).rows, rows)
+        start(spec, scatter_kernel, (job, first, end), blocks, spec.max_threads, given.stream, dependent=True)
         first = end
-        if cutlass.const_expr(spec.is_fixed_point):
-            if end < work.rows:
+        if cutlass.const_expr(spec.has_cells):
+            if end < rows:
                 _launch_by_output(spec, carry_kernel, job, given.stream)
 
 
 def _launch_by_output(spec: KernelSpec, kernel: Any, job: Scatter, stream: Any, *others: Any) -> None:
-    spec = spec._replace(max_threads=fixed_point_threads(spec) if spec.is_fixed_point else 256)
+    spec = spec._replace(max_threads=cell_threads(spec) if spec.has_cells else 256)
     blocks = cutlass.max(ceil_div(job.totals.pitch, spec.max_threads), 1)
-    start(spec, kernel(spec, job, *others), blocks, spec.max_threads, stream, is_dependent=True)
+    start(spec, kernel, (job, *others), blocks, spec.max_threads, stream, dependent=True)
 
 
 @cute.kernel
@@ -133,22 +122,20 @@ def round_table_kernel(spec: Constexpr[KernelSpec], job: Scatter, target: Target
         epilogue.store(spec, _results(spec, job.totals, own, target), target, output)
 
 
-def _describe(spec: KernelSpec, given: Arguments) -> tuple[Scatter, Work]:
-    index, stride, groups, padded_width, *others = given.sizes
-    address, table_words, first_plane, end_plane, rounds, first_output, outputs, *sizes = others
-    described, rows = operands.describe(spec, given.addresses, index, stride, tuple(sizes))
+def _describe(spec: KernelSpec, given: Arguments) -> tuple[Scatter, Int64]:
+    """Also return the number of rows."""
+    sizes = given.sizes
+    described, rows = operands.describe(spec, given, sizes.labels, sizes.label_stride)
     width = cutlass.max(Int64(described.vectors), 1)
     tiles = ceil_div(width, spec.max_threads)
     lanes = ceil_div(width, tiles)
     slots = spec.max_threads // lanes
     splits = cutlass.max(cutlass.min(ceil_div(rows, slots * spec.loads), given.tile.blocks // tiles), 1)
-    spare_planes = Int32(rows > rows_per_launch(spec)) * SPARE_PLANES
-    totals = Table(
-        address, Int32(outputs), spare_planes, Int32(first_plane), Int32(end_plane), Boolean(False)
-    )
-    divisors = divisor_of(padded_width), divisor_of(lanes), divisor_of(tiles)
-    job = Scatter(described, groups, totals, first_output, *divisors, Int32(slots), Int32(splits))
-    return job, Work(rows, table_words, Int32(rounds))
+    spare_planes = Int32(rows > planes(spec).rows) * SPARE_PLANES
+    window = Int32(sizes.first_plane), Int32(sizes.end_plane)
+    totals = Table(sizes.table, Int32(sizes.outputs), spare_planes, *window, Boolean(False))
+    deal = divisor_of(sizes.padded_width), divisor_of(lanes), divisor_of(tiles), Int32(slots), Int32(splits)
+    return Scatter(described, sizes.groups, totals, sizes.first_output, *deal), rows
 
 
 def _read_batch(
@@ -182,11 +169,11 @@ def _own_output(spec: KernelSpec) -> Int32:
 
 def _results(spec: KernelSpec, totals: Table, own: Int32, target: Target) -> list[epilogue.Result]:
     outputs = [own + channel * totals.pitch for channel in range(spec.problem.channels)]
-    if not spec.is_fixed_point:
+    if not spec.has_cells:
         return epilogue.results_of_bounds(
             spec, [[(table.read_integer(spec, totals, output),) for output in outputs]], target
         )
     cells = superaccumulator.allocate(spec) + cute.arch.thread_idx()[0]
     for channel, output in enumerate(outputs):
         table.read_limbs(spec, totals, output, cells + channel * spec.channel_words * spec.max_threads)
-    return [epilogue.result_of_limbs(spec, finish_superaccumulator.read_totals(spec, cells), target)]
+    return finish_superaccumulator.results(spec, cells, target)

@@ -9,18 +9,17 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Boolean, Constexpr, Float64, Int32, Int64, Uint32, cute, select_
 
-from cute_vsum.kernels import arguments
 from cute_vsum.kernels.accumulate import registers
-from cute_vsum.kernels.arguments import Arguments
+from cute_vsum.kernels.accumulation import accumulation
 from cute_vsum.kernels.finish import epilogue, repair
-from cute_vsum.kernels.finish import superaccumulator as finish_superaccumulator
-from cute_vsum.kernels.finish.epilogue import Target
-from cute_vsum.kernels.groups import nodes, operands, stretch
+from cute_vsum.kernels.finish.epilogue import Target, target_of
+from cute_vsum.kernels.groups import operands, stretch
 from cute_vsum.kernels.groups.stretch import Team, Tree
 from cute_vsum.kernels.load import axes
 from cute_vsum.kernels.primitives import control
 from cute_vsum.kernels.primitives.arithmetic import Divisor, divide_with_remainder, divisor_of
 from cute_vsum.kernels.start import start
+from cute_vsum.plan.arguments import Arguments
 from cute_vsum.plan.grids import ceil_div
 from cute_vsum.plan.groups import BAD_INDEX, BAD_OFFSETS
 from cute_vsum.plan.segments import LOG_WARP_THREADS
@@ -48,10 +47,9 @@ class Level(NamedTuple):
 
 
 @cute.jit
-def launch_segments(spec: Constexpr[KernelSpec], *values: Any) -> None:
-    given = arguments.read(spec, values)
+def launch_segments(spec: Constexpr[KernelSpec], given: Arguments) -> None:
     tree, deal = _describe(spec, given)
-    tile, workspace, for_nodes = given.tile, given.target.workspace, spec._replace(is_thin=False)
+    tile, workspace, for_nodes = given.tile, given.workspace, spec._replace(is_thin=False)
     levels, first_node, log_span = Int32(0), Int64(0), tile.log_leaf
     most_left_out = Int64(1)
     while Int64(tree.rows) >> log_span > most_left_out:
@@ -62,7 +60,7 @@ def launch_segments(spec: Constexpr[KernelSpec], *values: Any) -> None:
         most_left_out = Int64(FEW_REPAIR_NODES if spec.is_repair else 1)
     bundles = ceil_div(Int64(deal.groups), Int64(WARP_THREADS) >> (tile.log_lanes + tile.log_members))
     bundles = cutlass.max(bundles, 1)  # even no groups have their offsets checked
-    _launch(spec, groups_kernel, tree._replace(levels=levels), deal, bundles, given, given.target)
+    _launch(spec, groups_kernel, tree._replace(levels=levels), deal, bundles, given, target_of(given))
 
 
 @cute.kernel
@@ -96,13 +94,14 @@ def groups_kernel(spec: Constexpr[KernelSpec], tree: Tree, deal: Deal, target: T
 
 
 def _describe(spec: KernelSpec, given: Arguments) -> tuple[Tree, Deal]:
-    offsets, stride, order, nodes, groups, follows_sort, *sizes = given.sizes
-    described, rows = operands.describe(spec, given.addresses, offsets, stride, tuple(sizes))
+    sizes = given.sizes
+    described, rows = operands.describe(spec, given, sizes.offsets, sizes.offset_stride)
     index, tile = axes.index_type(spec), given.tile
     tiles = divisor_of(ceil_div(Int64(described.vectors), Int64(1) << tile.log_lanes))
-    tree = Tree(described, index(rows), order, nodes, Int32(0), Int32(tile.log_leaf), Int32(tile.log_fan))
+    levels = Int32(0), Int32(tile.log_leaf), Int32(tile.log_fan)
+    tree = Tree(described, index(rows), sizes.order, sizes.nodes, *levels)
     team = Int32(tile.log_lanes), Int32(tile.log_members), Int32(tile.short_rows)
-    return tree, Deal(index(groups), index(0), tiles, *team, follows_sort != 0)
+    return tree, Deal(index(sizes.groups), index(0), tiles, *team, sizes.follows_sort != 0)
 
 
 def _launch(
@@ -111,11 +110,11 @@ def _launch(
     tasks = stretches * deal.tiles.value
     blocks = ceil_div(tasks, spec.max_threads // WARP_THREADS)
     blocks = cutlass.min(blocks, given.tile.most_blocks) if spec.takes_turns else blocks
-    call = kernel(spec, tree, deal._replace(tasks=deal.tasks.dtype(tasks)), *others)
+    arguments = tree, deal._replace(tasks=deal.tasks.dtype(tasks)), *others
     # Another kernel may leave old operands in a cache, which only a plain launch is sure to empty.
     follows_sort = Boolean(kernel is nodes_kernel) & deal.follows_sort
     is_dependent = Boolean(spec.is_repair) | follows_sort | (tree.levels > 0)
-    start(spec, call, blocks, spec.max_threads, given.stream, is_dependent)
+    start(spec, kernel, arguments, blocks, spec.max_threads, given.stream, is_dependent)
 
 
 def _has_work(spec: KernelSpec, workspace: Int64) -> Boolean:
@@ -152,7 +151,7 @@ def _sum_node(spec: Constexpr[KernelSpec], tree: Tree, deal: Deal, level: Level,
         state = stretch.team_total(spec, tree, team, begin, end.dtype(select_(exists, end, begin)))
         if exists & (team.member == 0):
             words = stretch.node_words(spec, tree, level.first_node + Int64(node), team.column)
-            nodes.store(spec, state, words, Int64(tree.operands.vectors))
+            accumulation(spec).store_node(spec, state, words, Int64(tree.operands.vectors))
 
 
 def _offset(spec: KernelSpec, tree: Tree, group: Any) -> Any:
@@ -231,7 +230,7 @@ def _sum_group(
     )
     is_wanted &= cutlass.not_(is_long)
     target = target._replace(count=Float64(end - begin))
-    if cutlass.const_expr(spec.is_thin and not (spec.is_fixed_point or spec.problem.sums_divisor)):
+    if cutlass.const_expr(spec.is_thin and not (spec.has_cells or spec.problem.sums_divisor)):
         # Where most groups are empty, this is most of the work.
         if is_wanted & (begin == end) & (team.member == 0):
             _deliver(spec, registers.start(spec), target, output, tree.operands.output_item_stride)
@@ -255,10 +254,4 @@ def _rows_of(
 
 
 def _deliver(spec: KernelSpec, state: Any, target: Target, output: Int64, stride: Int64) -> None:
-    if spec.is_fixed_point:
-        results = [
-            epilogue.result_of_limbs(spec, finish_superaccumulator.read_totals(spec, state.cells), target)
-        ]
-    else:
-        results = epilogue.results_of_bounds(spec, [registers.bounds(spec, sums) for sums in state], target)
-    epilogue.store(spec, results, target, output, stride)
+    epilogue.store(spec, accumulation(spec).results(spec, state, target), target, output, stride)

@@ -9,7 +9,6 @@ mends the kept sort of any index that no longer matches a copy of its buckets.
 
 from typing import Any, NamedTuple
 
-import cuda.bindings.driver as cuda
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, Uint32, cute
 
@@ -18,6 +17,7 @@ from cute_vsum.kernels.finish import repair
 from cute_vsum.kernels.groups import operands
 from cute_vsum.kernels.primitives import control, memory
 from cute_vsum.kernels.start import start
+from cute_vsum.plan.arguments import Arguments
 from cute_vsum.plan.grids import ceil_div
 from cute_vsum.plan.sort import SORT_BLOCK_BUCKETS
 from cute_vsum.plan.spec import WARP_THREADS, KernelSpec
@@ -44,30 +44,18 @@ class Tally(NamedTuple):
     subtotals: cute.Pointer  # the rows of earlier blocks' buckets, then of each 32 of this block's
 
 
-@cute.jit
-def launch_sort(
-    spec: Constexpr[KernelSpec],
-    blocks: Int64,
-    stream: cuda.CUstream,
-    workspace: Int64,
-    order: Int64,
-    offsets: Int64,
-    copy: Int64,
-    index: Int64,
-    stride: Int64,
-    rows: Int64,
-    groups: Int64,
-) -> None:
-    buckets = cutlass.min(ceil_div(groups + 2, blocks), SORT_BLOCK_BUCKETS)
-    share = ceil_div(rows, spec.max_threads) * WARP_THREADS
-    sizes = map(Int32, (rows, groups, buckets, share))
-    job = Sort(index, stride * TYPES[spec.labels].size, order, offsets, *sizes)
-    if cutlass.const_expr(spec.program != "short_sort"):
-        copiers = cutlass.max(ceil_div(rows, COPY_THREADS * COPY_LOADS), 1)
-        start(spec, copy_kernel(spec, job, copy, workspace), copiers, COPY_THREADS, stream)
-    if cutlass.const_expr(spec.program != "copy_index"):
-        kernel = sort_kernel(spec, job, workspace)
-        start(spec, kernel, ceil_div(groups + 2, buckets), spec.max_threads, stream, spec.is_repair)
+def launch_sort(spec: KernelSpec, given: Arguments) -> None:
+    sizes, workspace, stream = given.sizes, given.workspace, given.stream
+    buckets = cutlass.min(ceil_div(sizes.groups + 2, given.tile.blocks), SORT_BLOCK_BUCKETS)
+    share = ceil_div(sizes.rows, spec.max_threads) * WARP_THREADS
+    index = given.data.operands[0], sizes.label_stride * TYPES[spec.labels].size
+    job = Sort(*index, given.data.out, sizes.offsets, *map(Int32, (sizes.rows, sizes.groups, buckets, share)))
+    if spec.program != "short_sort":
+        copiers = cutlass.max(ceil_div(sizes.rows, COPY_THREADS * COPY_LOADS), 1)
+        start(spec, copy_kernel, (job, sizes.copy, workspace), copiers, COPY_THREADS, stream)
+    if spec.program != "copy_index":
+        blocks = ceil_div(sizes.groups + 2, buckets)
+        start(spec, sort_kernel, (job, workspace), blocks, spec.max_threads, stream, spec.is_repair)
 
 
 @cute.kernel

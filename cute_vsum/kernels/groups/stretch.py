@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, cute, select_
 
-from cute_vsum.kernels.accumulate import registers, superaccumulator
-from cute_vsum.kernels.groups import nodes, operands
+from cute_vsum.kernels.accumulate import nodes, superaccumulator
+from cute_vsum.kernels.accumulation import accumulation
+from cute_vsum.kernels.groups import operands
 from cute_vsum.kernels.groups.operands import Operands
 from cute_vsum.kernels.load import axes, vectors
 from cute_vsum.kernels.load.vectors import Addresses, Vector
@@ -48,10 +49,9 @@ class Cut(NamedTuple):
 @cute.jit
 def team_total(spec: Constexpr[KernelSpec], tree: Tree, team: Team, begin: Any, end: Any) -> Any:
     """Return the settled sum. The whole warp must call this, and a thread with no work gives no rows."""
-    accumulator = superaccumulator if spec.is_fixed_point else registers
     cut = _cut(begin, end, tree.log_leaf, tree.levels > 0)
-    state = accumulator.settle(
-        spec, _add_ends(spec, _add_rows, accumulator.start(spec), tree, team, begin, end, cut)
+    state = accumulation(spec).settle(
+        spec, _add_ends(spec, _add_rows, accumulation(spec).start(spec), tree, team, begin, end, cut)
     )
     first_node, level_nodes, level = Int64(0), Int64(tree.rows) >> Int64(tree.log_leaf), Int32(1)
     while cute.arch.vote_any_sync(cut.inner_begin < cut.inner_end):
@@ -64,7 +64,11 @@ def team_total(spec: Constexpr[KernelSpec], tree: Tree, team: Team, begin: Any, 
             level_nodes >> Int64(tree.log_fan),
             level + 1,
         )
-    return nodes.team_sum(spec, state, team.nearest, team.members)
+    distance = team.nearest
+    while distance < team.nearest * team.members:
+        state = accumulation(spec).add_neighbour(spec, state, distance)
+        distance <<= 1
+    return state
 
 
 def at_node(spec: KernelSpec, tree: Tree, node: Int64) -> Tree:
@@ -108,13 +112,14 @@ def _add_ends(
 def _add_rows(
     spec: Constexpr[KernelSpec], state: Any, tree: Tree, team: Team, first: Any, count: Int32
 ) -> Any:
-    accumulator = superaccumulator if spec.is_fixed_point else registers
     position, left, batches = first + first.dtype(team.member), count - team.member, Int32(0)
     while cute.arch.vote_any_sync(left > 0):
-        state = vectors.add_batch(spec, accumulator.add, state, _read_batch(spec, tree, team, position, left))
+        state = vectors.add_batch(
+            spec, accumulation(spec).add, state, _read_batch(spec, tree, team, position, left)
+        )
         position += first.dtype(team.members * spec.loads)
         left -= team.members * spec.loads
-        if cutlass.const_expr(spec.accumulator == "limbs"):
+        if cutlass.const_expr(spec.accumulator.makes_room):
             batches += 1
             if batches == spec.most_vectors // (2 * spec.loads):  # half, as a stretch has two ends
                 superaccumulator.make_room(spec, state)
@@ -150,6 +155,6 @@ def _add_nodes(
     step = Int64(team.members * spec.node_words) * pitch
     while cute.arch.vote_any_sync(left > 0):
         slots = [(words + step * node, node * team.members < left) for node in range(nodes.batch_size(spec))]
-        state = nodes.add(spec, state, slots, pitch)
+        state = accumulation(spec).add_nodes(spec, state, slots, pitch)
         words, left = words + step * len(slots), left - team.members * len(slots)
     return state

@@ -9,14 +9,14 @@ from operator import mul
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Constexpr, Float32, Float64, Int32, Int64, Uint32, cute, select_
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32, cute, select_
 
-from cute_vsum.kernels.accumulate import superaccumulator, terms
-from cute_vsum.kernels.accumulate.terms import Product
+from cute_vsum.ir import Product
+from cute_vsum.kernels.accumulate import superaccumulator
 from cute_vsum.kernels.primitives import control, limbs, memory
 from cute_vsum.plan import table
 from cute_vsum.plan.spec import KernelSpec
-from cute_vsum.plan.superaccumulator import BIN_BITS, LIMB_BITS
+from cute_vsum.plan.superaccumulator import LIMB_BITS
 
 LOG_SLOTS = 12
 SLOTS = 2**LOG_SLOTS
@@ -98,15 +98,10 @@ def add(
     product: Product,
     used: Used,
 ) -> Used:
-    if spec.accumulator == "int64":
-        digits = [(Int32(0), reduce(mul, (factor.widened(Int64) for factor in product)))]
-        special = Float32(0)
-    elif spec.accumulator == "bins":
-        special = product[0].widened(Float32)
-        digits = [_in_one_bin(special)]
+    if spec.has_cells:
+        digits, special = superaccumulator.FORMS[spec.accumulator].digits(spec, product)
     else:
-        pieces, special = _pieces(spec, product)
-        digits = [digit for piece in pieces for digit in _in_three_limbs(spec, piece)]
+        digits, special = [(Int32(0), reduce(mul, (factor.widened(Int64) for factor in product)))], Float32(0)
     return _add_digits(spec, totals, cache, output + channel * totals.pitch, digits, special, used)
 
 
@@ -114,7 +109,7 @@ def add(
 def pass_carries(spec: Constexpr[KernelSpec], totals: Table, output: Int32) -> None:
     """Leave every plane of an output's channel room for as many additions as at first."""
     first, end = _used_planes(spec, totals)
-    spacing, carry = table.spacing(spec), Int64(0)
+    spacing, carry = table.planes(spec).spacing, Int64(0)
     for plane in cutlass.range(first, end, unroll=1):
         word = _words(totals) + _place(spec, totals, output, plane)
         total = word[0] + carry
@@ -139,7 +134,7 @@ def read_limbs(spec: Constexpr[KernelSpec], totals: Table, output: Int32, cells:
     first, end = _used_planes(spec, totals)
     for plane in cutlass.range(first, end, unroll=2):
         low, high = limbs.split(_words(totals)[_place(spec, totals, output, plane)])
-        position = plane * table.spacing(spec)
+        position = plane * table.planes(spec).spacing
         cell, shift = cells + (position >> 5) * spec.max_threads, Int64(position & (LIMB_BITS - 1))
         cell[0] = cell[0] + (low << shift)
         cell[spec.max_threads] = cell[spec.max_threads] + (high << shift)  # the top limb has nothing above it
@@ -154,8 +149,10 @@ def _place(spec: KernelSpec, totals: Table, output: Int32, plane: Int32) -> Int3
 
 
 def _used_planes(spec: KernelSpec, totals: Table) -> tuple[Int32, Int32]:
-    header = memory.pointer(Int32, totals.address)
-    return PLANE_CEILING - header[0], cutlass.min(header[1] + totals.spare_planes, table.most_planes(spec))
+    header, planes = memory.pointer(Int32, totals.address), table.planes(spec)
+    return PLANE_CEILING - header[0], cutlass.min(
+        header[1] + totals.spare_planes, planes.filled + planes.spare
+    )
 
 
 def _has_flags(totals: Table) -> Boolean:
@@ -176,31 +173,6 @@ def _clear_words(spec: Constexpr[KernelSpec], totals: Table, begin: Int32, end: 
     own = begin + cute.arch.block_idx()[0] * spec.max_threads + cute.arch.thread_idx()[0]
     for word in cutlass.range(own, end, cute.arch.grid_dim()[0] * spec.max_threads, unroll=1):
         _words(totals)[word] = Int64(0)
-
-
-def _in_one_bin(value: Float32) -> tuple[Int32, Int64]:
-    """The lowest bin starts at the last bit that exponent 0 would have."""
-    bits = value.bitcast(Int32)
-    exponent = (bits >> 23) & 0xFF
-    mantissa = (bits & 0x7FFFFF) | (cutlass.min(exponent, 1) << 23)
-    position = cutlass.max(exponent, 1)
-    return position >> 4, Int64(Int32(select_(bits < 0, -mantissa, mantissa))) << Int64(
-        position & (BIN_BITS - 1)
-    )
-
-
-def _in_three_limbs(spec: KernelSpec, value: Float64) -> list[tuple[Int32, Int64]]:
-    row, low, high = superaccumulator.in_two_limbs(spec, value)
-    middle, top = limbs.split(high)
-    return [(row, low), (row + 1, middle), (row + 2, top)]
-
-
-def _pieces(spec: KernelSpec, product: Product) -> tuple[list[Float64], Float64]:
-    """Also return a value that is finite if they are. With a float64 factor, each product is rounded."""
-    if spec.problem.term.can_be_exact:
-        return terms.exact_pieces(product), superaccumulator.scaled_down(product)
-    rounded = terms.rounded(product)
-    return [rounded], rounded
 
 
 @cute.jit

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from cutlass import Int32, Int64, Uint32
 
-from cute_vsum.kernels.load.vectors import Addresses, Sizes
+from cute_vsum.kernels.load.vectors import Addresses
 from cute_vsum.kernels.primitives.arithmetic import Divisor, divide, divisor_of
 from cute_vsum.plan import grids
 from cute_vsum.plan.spec import KernelSpec
@@ -29,11 +29,8 @@ def index_type(spec: KernelSpec) -> Any:
     return Int64 if spec.wide else Int32
 
 
-def in_bytes(spec: KernelSpec, sizes: Sizes) -> list[Axis]:
-    units = (1, *spec.operand_bytes, 1)
-    return [
-        list(map(mul, sizes[first : first + len(units)], units)) for first in range(0, len(sizes), len(units))
-    ]
+def in_bytes(spec: KernelSpec, axes: tuple[tuple[Int64, ...], ...]) -> list[Axis]:
+    return [list(map(mul, axis, (1, *spec.operand_bytes, 1))) for axis in axes]
 
 
 def in_vectors(spec: KernelSpec, axis: Axis) -> Axis:

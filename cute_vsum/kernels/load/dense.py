@@ -11,10 +11,11 @@ from cutlass import Boolean, Constexpr, Int32, Int64, Uint32, cute, select_
 
 from cute_vsum.kernels.load import vectors
 from cute_vsum.kernels.load.place import Place, whole_block
-from cute_vsum.kernels.load.vectors import Add, Addresses, Sizes, Vector
+from cute_vsum.kernels.load.vectors import Add, Addresses, Vector
 from cute_vsum.kernels.primitives import memory
 from cute_vsum.plan import grids
-from cute_vsum.plan.grids import Grid, ListTile, SpanTile
+from cute_vsum.plan.arguments import Arguments
+from cute_vsum.plan.grids import Grid
 from cute_vsum.plan.spec import LINE_BYTES, NEXT_CHUNK_WORD, KernelSpec
 
 
@@ -61,29 +62,26 @@ def peel(spec: KernelSpec, addresses: Addresses, count: Int64) -> Stretch:
     return Stretch(_advanced(spec, addresses, head), count - head - tail, Int32(head), Int32(tail))
 
 
-def describe_span(
-    spec: KernelSpec, tile: SpanTile, addresses: Addresses, sizes: Sizes
-) -> tuple[Grid, Span, Int64]:
+def describe_span(spec: KernelSpec, given: Arguments) -> tuple[Grid, Span, Int64]:
     """The host peels a lone stretch, so that no thread does it ahead of its first load."""
-    (count,) = sizes
+    tile, count = given.tile, given.sizes.elements
     grid = grids.span_grid(spec, tile, count, cutlass.min, cutlass.max)
     numbers = map(Int32, (grid.threads, grid.splits, grid.share, tile.streaming, tile.claiming))
-    return grid, Span(peel(spec, addresses, count), *numbers), count
+    return grid, Span(peel(spec, given.data.operands, count), *numbers), count
 
 
 def locate_in_span(spec: KernelSpec, span: Span, block: Int32) -> tuple[Place, Share]:
     is_last = block == span.splits - 1
     share = Share(span.stretch, block, span.workers, span.streaming != 0, span.claiming != 0, is_last)
-    threads = Int32(spec.max_threads) if spec.is_fixed_point else span.threads
+    threads = Int32(spec.max_threads) if spec.has_cells else span.threads
     return whole_block(threads, block, span.splits), share
 
 
-def describe_list(
-    spec: KernelSpec, tile: ListTile, addresses: Addresses, sizes: Sizes
-) -> tuple[Grid, Directory, Int64]:
-    entries, count = sizes
-    grid = grids.list_grid(spec, tile, entries, count)
-    return grid, Directory(addresses[0], *map(Int32, (grid.splits, entries, tile.log_block_items))), count
+def describe_list(spec: KernelSpec, given: Arguments) -> tuple[Grid, Directory, Int64]:
+    tile, sizes = given.tile, given.sizes
+    grid = grids.list_grid(spec, tile, sizes.entries, sizes.elements)
+    numbers = map(Int32, (grid.splits, sizes.entries, tile.log_block_items))
+    return grid, Directory(given.data.operands[0], *numbers), sizes.elements
 
 
 def locate_in_list(spec: KernelSpec, directory: Directory, block: Int32) -> tuple[Place, Share]:
@@ -124,7 +122,7 @@ def may_claim(spec: KernelSpec) -> bool:
 
     That keeps the loads in flight adjacent and the SMs even, as one chunk to a block does for the others.
     """
-    return spec.mapping == "span" and spec.is_fixed_point
+    return spec.mapping == "span" and spec.has_cells
 
 
 def _column(directory: Directory, index: int) -> cute.Pointer:

@@ -23,10 +23,11 @@ from cute_vsum.kernels.load.axes import (
     volume,
 )
 from cute_vsum.kernels.load.place import Place
-from cute_vsum.kernels.load.vectors import Add, Addresses, Sizes, Vector
+from cute_vsum.kernels.load.vectors import Add, Addresses, Vector
 from cute_vsum.kernels.primitives.arithmetic import Divisor, divide, divide_with_remainder, divisor_of
 from cute_vsum.plan import grids
-from cute_vsum.plan.grids import Grid, StridedTile
+from cute_vsum.plan.arguments import Arguments
+from cute_vsum.plan.grids import Grid
 from cute_vsum.plan.spec import KernelSpec
 
 
@@ -55,11 +56,9 @@ class Walk(NamedTuple):
     addresses: Addresses  # of its output's first terms
 
 
-def describe(
-    spec: KernelSpec, tile: StridedTile, addresses: Addresses, sizes: Sizes
-) -> tuple[Grid, Views, Int64]:
+def describe(spec: KernelSpec, given: Arguments) -> tuple[Grid, Views, Int64]:
     """`for_tiles` completes the geometry for each launch."""
-    axes = in_bytes(spec, sizes)
+    tile, axes = given.tile, in_bytes(spec, given.axes)
     kept, summed = axes[: spec.kept_ndim], [axis[:-1] for axis in axes[spec.kept_ndim :]]
     count = volume(summed)
 
@@ -70,7 +69,7 @@ def describe(
     grid = grids.strided_grid(spec, tile, volume(kept), volume(summed), cutlass.min, cutlass.max)
     index, excess = index_type(spec), packed[0][0] * spec.items - extent
     views = Views(
-        addresses,
+        given.data.operands,
         flattened(kept),
         flattened(summed),
         tuple(item_strides),

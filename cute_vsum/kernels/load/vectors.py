@@ -11,11 +11,10 @@ from cute_vsum.kernels.primitives.memory import Words
 from cute_vsum.plan.spec import KernelSpec
 
 Addresses = tuple[Int64, ...]  # or strides in bytes: one for each operand
-Sizes = tuple[Int64, ...]  # as `plan.spec.Step` says
 
 
 class Vector(NamedTuple):
-    """Bits that are not decoded yet. An absent vector is all zeros, which no sum can see."""
+    """Bits that are not decoded yet. Padding is a vector that is not present, and is all zeros."""
 
     present: Boolean
     loads: tuple[list[Words], ...]  # each operand's
@@ -52,7 +51,7 @@ def add_batch(spec: KernelSpec, add: Add, state: Any, vectors: list[Vector]) -> 
 
 def items_of(spec: KernelSpec, vector: Vector, operand: int) -> list[list[Any]]:
     """Return the scalars of each item: one, or a complex number's two."""
-    element = TYPES[spec.problem.term.operands[operand]]
+    element = TYPES[spec.problem.operands[operand]]
     parts = element.size // TYPES[element.scalar].size
     count = parts * (spec.items if spec.readers[operand] == "vector" else 1)
     scalars = [

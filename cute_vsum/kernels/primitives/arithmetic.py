@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Float64, Int32, Int64, Uint32, Uint64, cute
+from cutlass import Float64, Int32, Int64, Uint32, Uint64, cute
 
 
 class Divisor(NamedTuple):
@@ -31,16 +31,6 @@ def divide(index: Any, divisor: Divisor) -> Any:
 def divide_with_remainder(index: Any, divisor: Divisor) -> tuple[Any, Any]:
     quotient = divide(index, divisor)
     return quotient, index - quotient * index.dtype(divisor.value)
-
-
-def or_zero(condition: Boolean, value: Any) -> Any:
-    """Select in the value's own width. The compiler would widen first, and delay loads to do it."""
-    bits = Uint32 if value.dtype.width == 32 else Uint64
-    return cute.arch.inline_ptx(
-        f"{{ .reg .pred kept; setp.ne.b32 kept, {{$r0}}, 0; selp.b{bits.width} {{$w0}}, {{$r1}}, 0, kept; }}",
-        write_only_types=[bits],
-        read_only_args=[Int32(condition), value.bitcast(bits)],
-    ).bitcast(value.dtype)
 
 
 def multiply(left: Float64, right: Float64) -> Float64:

@@ -1,23 +1,13 @@
 """Reads the value of fixed-point limbs. Plain arithmetic, so the tests also run it on the host."""
 
-from typing import NamedTuple
-
 import cutlass
 from cutlass import Boolean, Constexpr, Float32, Float64, Int32, Int64, Uint32, Uint64, cute, select_
 
+from cute_vsum.ir import Leading
 from cute_vsum.kernels.primitives import arithmetic, rounding
 from cute_vsum.plan.superaccumulator import LIMB_BITS, LOWEST_EXPONENT, QUOTIENT_BITS
 
 MOST_UNROLLED_LIMBS = 12
-
-
-class Leading(NamedTuple):
-    """A total as `sign * mantissa * 2**exponent`, or as `special` where that is not zero."""
-
-    sign: Float64
-    mantissa: Uint64  # 63 or 64 bits, rounded to odd; or zero
-    exponent: Int32
-    special: Float64  # an infinity or NaN
 
 
 def split(value: Int64) -> tuple[Int64, Int64]:

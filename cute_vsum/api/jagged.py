@@ -1,12 +1,13 @@
 """A jagged nested tensor's sum along its ragged dimension is that of its values, by its offsets."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from cute_vsum.ir import Along, Extras, Grouped, Reduction, resolved
 from cute_vsum.runtime import checks
-from cute_vsum.runtime.options import Grouping, Options
 from cute_vsum.support.torch_private import ragged_dim
 
 
@@ -15,31 +16,32 @@ def is_jagged(tensor: object) -> bool:
 
 
 def run(
-    run_groups: Callable[[Options, Sequence[Tensor], Tensor | None], Tensor],
-    options: Options,
-    operands: Sequence[Tensor],
+    run_values: Callable[..., Tensor],
+    reduction: Reduction,
+    operands: Sequence[Any],
     out: Tensor | None,
+    extras: Extras,
 ) -> Tensor:
-    nested = operands[0]
-    ragged = ragged_dim(nested)
-    if checks.resolve_dims(options.dim, nested.dim()) != (ragged,):
+    nested, mapping = operands[0], reduction.mapping
+    assert isinstance(mapping, Along)
+    ragged, offsets = ragged_dim(nested), nested.offsets()
+    if resolved(mapping.dims, nested.dim()) != (ragged,):
         raise TypeError(
             f"tensor is nested, and can be summed only along its ragged dimension, dim={ragged}; "
             "for anything else use its .values()"
         )
-    values = [
-        _values_of(operand, name, nested)
-        for name, operand in zip(checks.operand_names(options), operands, strict=True)
-    ]
-    dim = ragged - 1  # the values have no batch dimension
-    grouped = options.resolved((dim,), options.dtype).grouped(Grouping(nested.offsets()))  # type: ignore[attr-defined]
-    if out is None:
-        result = run_groups(grouped, values, None).movedim(dim, 0)
-        return result.unsqueeze(ragged) if options.keepdim else result
-    checks.check_tensor(out, "out")
-    checks.check_out_shape(out.shape, checks.result_shape(nested.shape, (ragged,), options.keepdim))
-    run_groups(grouped, values, (out.squeeze(ragged) if options.keepdim else out).movedim(0, dim))
-    return out
+    values = [_values_of(own, name, nested) for name, own in zip(reduction.operands, operands, strict=True)]
+    dim, target = ragged - 1, None  # the values have no batch dimension
+    if out is not None:
+        checks.check_tensor(out, "out")
+        checks.check_out_shape(out.shape, mapping.result_shape(nested.shape))
+        target = (out.squeeze(ragged) if mapping.keepdim else out).movedim(0, dim)
+    grouped, extras = (
+        reduction.replaced(Grouped((dim,), "offsets")),
+        Extras(extras.numbers, offsets.numel() - 1),
+    )
+    result = run_values(grouped, [*values, offsets], target, extras).movedim(dim, 0)
+    return out if out is not None else result.unsqueeze(ragged) if mapping.keepdim else result
 
 
 def _values_of(operand: Tensor, name: str, nested: Tensor) -> Tensor:

@@ -17,14 +17,11 @@ Slot = tuple[cute.Pointer, Boolean]  # a node's first word, and whether there is
 
 
 def batch_size(spec: KernelSpec) -> int:
-    return 1 if spec.is_fixed_point else min(max(WORDS_IN_FLIGHT // spec.node_words, 1), 4)
+    return 1 if spec.has_cells else min(max(WORDS_IN_FLIGHT // spec.node_words, 1), 4)
 
 
-def add(spec: KernelSpec, state: Any, slots: list[Slot], stride: Int64) -> Any:
+def add_to_registers(spec: KernelSpec, state: State, slots: list[Slot], stride: Int64) -> State:
     """Add a batch of nodes to a settled state. A node's words are `stride` apart."""
-    if spec.is_fixed_point:
-        _add_to_cells(spec, state, *slots[0], stride)
-        return state
     # An earlier launch wrote them while this one may have run already.
     batch = [
         [memory.load_coherent(first + word * stride, present, Int64(0)) for word in range(spec.node_words)]
@@ -35,29 +32,37 @@ def add(spec: KernelSpec, state: Any, slots: list[Slot], stride: Int64) -> Any:
     return state
 
 
-def store(spec: KernelSpec, state: Any, first: cute.Pointer, stride: Int64) -> None:
-    if spec.is_fixed_point:
-        _store_cells(spec, state, first, stride)
-        return
+def store_registers(spec: KernelSpec, state: State, first: cute.Pointer, stride: Int64) -> None:
     for index, word in enumerate(sum(state, ())):
         first[index * stride] = Int64(word.bitcast(Uint32)) if word.dtype is Float32 else word.bitcast(Int64)
 
 
-@cute.jit
-def team_sum(spec: Constexpr[KernelSpec], state: Any, nearest: Int32, members: Int32) -> Any:
-    """Add up members that lie `nearest` lanes apart. The whole warp must call this."""
-    distance = nearest
-    while distance < nearest * members:
-        state = _with_neighbour(spec, state, distance)
-        distance <<= 1
-    return state
-
-
-def _with_neighbour(spec: KernelSpec, state: Any, distance: Int32) -> Any:
-    if spec.is_fixed_point:
-        _add_neighbours_cells(spec, state, distance)
-        return state
+def add_neighbours_registers(spec: KernelSpec, state: State, distance: Int32) -> State:
     return _merged(spec, state, [cute.arch.shuffle_sync_bfly(word, distance) for word in sum(state, ())])
+
+
+@cute.jit
+def add_to_cells(spec: Constexpr[KernelSpec], column: Column, slots: list[Slot], stride: Int64) -> Column:
+    first, present = slots[0]
+    for row in cutlass.range(spec.node_words, unroll=4):
+        cell = column.cells + row * spec.max_threads
+        cell[0] = cell[0] + memory.load_coherent(first + Int64(row) * stride, present, Int64(0))
+    return column
+
+
+@cute.jit
+def store_cells(spec: Constexpr[KernelSpec], column: Column, first: cute.Pointer, stride: Int64) -> None:
+    for row in cutlass.range(spec.node_words, unroll=1):
+        first[Int64(row) * stride] = column.cells[row * spec.max_threads]
+
+
+@cute.jit
+def add_neighbours_cells(spec: Constexpr[KernelSpec], column: Column, distance: Int32) -> Column:
+    for row in cutlass.range(spec.node_words, unroll=2):
+        cell = column.cells + row * spec.max_threads
+        word = cell[0]
+        cell[0] = word + cute.arch.shuffle_sync_bfly(word, distance)
+    return column
 
 
 def _merged(spec: KernelSpec, state: State, words: list[Any]) -> State:
@@ -71,26 +76,3 @@ def _merged(spec: KernelSpec, state: State, words: list[Any]) -> State:
 def _from_bits(spec: KernelSpec, bits: Int64) -> Any:
     dtype = registers.word_type(spec)
     return (Uint32(bits) if dtype is Float32 else bits).bitcast(dtype)
-
-
-@cute.jit
-def _add_to_cells(
-    spec: Constexpr[KernelSpec], column: Column, first: cute.Pointer, present: Boolean, stride: Int64
-) -> None:
-    for row in cutlass.range(spec.node_words, unroll=4):
-        cell = column.cells + row * spec.max_threads
-        cell[0] = cell[0] + memory.load_coherent(first + Int64(row) * stride, present, Int64(0))
-
-
-@cute.jit
-def _store_cells(spec: Constexpr[KernelSpec], column: Column, first: cute.Pointer, stride: Int64) -> None:
-    for row in cutlass.range(spec.node_words, unroll=1):
-        first[Int64(row) * stride] = column.cells[row * spec.max_threads]
-
-
-@cute.jit
-def _add_neighbours_cells(spec: Constexpr[KernelSpec], column: Column, distance: Int32) -> None:
-    for row in cutlass.range(spec.node_words, unroll=2):
-        cell = column.cells + row * spec.max_threads
-        word = cell[0]
-        cell[0] = word + cute.arch.shuffle_sync_bfly(word, distance)

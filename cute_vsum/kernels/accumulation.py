@@ -1,0 +1,53 @@
+"""All that a kernel does with an accumulator, whether its sums are in registers or in cells."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from cute_vsum.kernels.accumulate import nodes, registers, superaccumulator
+from cute_vsum.kernels.finish import registers as finish_registers
+from cute_vsum.kernels.finish import superaccumulator as finish_superaccumulator
+from cute_vsum.kernels.finish.epilogue import Result
+from cute_vsum.kernels.load.vectors import Add
+from cute_vsum.plan.spec import KernelSpec
+
+
+class Accumulation(NamedTuple):
+    """Each takes the spec first. A *state* is one thread's running sums."""
+
+    start: Callable[..., Any]
+    add: Add
+    settle: Callable[..., Any]  # after the last term; the rest take a settled state
+    results: Callable[..., list[Result]]  # of a state that holds all its outputs' terms
+    finish_tile: Callable[..., None]
+    finish_partials: Callable[..., None]
+    add_neighbour: Callable[..., Any]  # in the warp
+    add_nodes: Callable[..., Any]
+    store_node: Callable[..., None]
+
+
+IN_REGISTERS = Accumulation(
+    registers.start,
+    registers.add,
+    registers.settle,
+    finish_registers.results,
+    finish_registers.finish_tile,
+    finish_registers.finish_partials,
+    nodes.add_neighbours_registers,
+    nodes.add_to_registers,
+    nodes.store_registers,
+)
+IN_CELLS = Accumulation(
+    superaccumulator.start,
+    superaccumulator.add,
+    superaccumulator.settle,
+    lambda spec, column, target: finish_superaccumulator.results(spec, column.cells, target),
+    finish_superaccumulator.finish_tile,
+    finish_superaccumulator.finish_partials,
+    nodes.add_neighbours_cells,
+    nodes.add_to_cells,
+    nodes.store_cells,
+)
+
+
+def accumulation(spec: KernelSpec) -> Accumulation:
+    return IN_CELLS if spec.has_cells else IN_REGISTERS

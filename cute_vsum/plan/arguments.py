@@ -1,0 +1,117 @@
+"""The arguments of every compiled function. The launcher, the kernels and the CPU path all go by this."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any, Final, NamedTuple
+
+from cute_vsum.ir import Problem
+from cute_vsum.plan.grids import ListTile, ScatterTile, SegmentTile, SortTile, SpanTile, StridedTile
+from cute_vsum.plan.spec import KernelSpec
+
+
+class Data(NamedTuple):
+    """What a prepared call supplies on every run. All but the numbers are addresses."""
+
+    operands: tuple[Any, ...]
+    out: Any
+    auxiliaries: tuple[Any, ...]  # laid out like `out`; null unless a derivative needs them
+    numbers: tuple[Any, ...]  # floats, for the epilogue
+
+
+class Arguments(NamedTuple):
+    """They are passed one by one, in this order. All but the stream and the numbers are int64."""
+
+    tile: Any
+    stream: Any
+    workspace: Any
+    data: Data
+    sizes: Any
+    axes: tuple[tuple[Any, ...], ...]  # the kept `layout.Axis`, then the summed; for groups the rows' first
+
+
+class Nothing(NamedTuple):
+    pass
+
+
+class SpanSizes(NamedTuple):
+    elements: int
+
+
+class ListSizes(NamedTuple):
+    """The one operand is the list's directory."""
+
+    entries: int
+    elements: int
+
+
+class SegmentSizes(NamedTuple):
+    offsets: int
+    offset_stride: int
+    order: int  # the rows of a sorted index, or null
+    nodes: int
+    groups: int
+    follows_sort: int  # nonzero if the launch just before made the order
+
+
+class ScatterSizes(NamedTuple):
+    groups: int
+    padded_width: int
+    table_words: int
+    first_plane: int  # of the window
+    end_plane: int
+    rounds: int
+    first_output: int  # of this pass
+    outputs: int
+    labels: int = 0  # the launcher fills in the rest
+    label_stride: int = 0
+    table: int = 0
+
+
+class SortSizes(NamedTuple):
+    """The one operand is the index, and `out` is the order."""
+
+    offsets: int
+    copy: int  # of the buckets that were sorted, or null
+    label_stride: int
+    rows: int
+    groups: int
+
+
+# The tile and the sizes of each of `KernelSpec`'s mappings.
+SIGNATURES: Final[dict[str, tuple[Any, Any]]] = {
+    "span": (SpanTile, SpanSizes),
+    "list": (ListTile, ListSizes),
+    "each": (ListTile, ListSizes),
+    "rows": (StridedTile, Nothing),
+    "columns": (StridedTile, Nothing),
+    "segments": (SegmentTile, SegmentSizes),
+    "sorted": (SegmentTile, SegmentSizes),
+    "scatter": (ScatterTile, ScatterSizes),
+    "sort": (SortTile, SortSizes),
+    "none": (Nothing, Nothing),
+}
+
+
+def bind(spec: KernelSpec, values: Iterable[Any]) -> Arguments:
+    """Take as many values as the spec's function has arguments."""
+    given, (tile, sizes) = iter(values), SIGNATURES[spec.mapping]
+    axis_fields = len(spec.problem.operands) + 2
+    return Arguments(
+        tile(*islice(given, len(tile._fields))),
+        next(given),
+        next(given),
+        bind_data(spec.problem, given),
+        sizes(*islice(given, len(sizes._fields))),
+        tuple(tuple(islice(given, axis_fields)) for _ in range(spec.kept_ndim + spec.summed_ndim)),
+    )
+
+
+def bind_data(problem: Problem, given: Iterator[Any]) -> Data:
+    operands, out = tuple(islice(given, len(problem.operands))), next(given)
+    auxiliaries = tuple(islice(given, len(problem.auxiliaries)))
+    return Data(operands, out, auxiliaries, tuple(islice(given, problem.epilogue.numbers)))
+
+
+def flattened(arguments: tuple[Any, ...]) -> list[Any]:
+    """Undo `bind`."""
+    return [value for part in arguments for value in (flattened(part) if isinstance(part, tuple) else [part])]

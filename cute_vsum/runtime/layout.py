@@ -1,0 +1,44 @@
+"""What a typed reduction's shapes and strides come to. Each mapping's subclass writes the result."""
+
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from cute_vsum.ir import Extras
+from cute_vsum.plan.layout import contiguous_strides
+from cute_vsum.runtime import checks, memory
+from cute_vsum.runtime.typed import TypedReduction
+from cute_vsum.support import Tensors
+
+Value = TypeVar("Value")
+
+
+class Layout:
+    def __init__(self, typed: TypedReduction, tensors: Tensors, out: Tensor | None, size: Any) -> None:
+        self.typed = typed
+        self.shape = checks.check_shapes(typed.reduction, tensors, out, size)
+        self.strides = contiguous_strides(self.shape) if out is None else out.stride()
+        # Each tensor's position, or None for `out`; the bytes of an element; and the bytes that it spans.
+        self.extents: Any = [
+            (place, typed.sizes[place], memory.reach_of(own)) for place, own in enumerate(tensors)
+        ]
+        if out is not None:
+            self.extents.append((None, out.element_size(), memory.reach_of(out)))
+            memory.check_distinct_elements(out)
+
+    def write(self, addresses: list[Any], bits: int, extras: Extras, tensors: Tensors, out: Tensor) -> None:
+        """Take the addresses of the tensors, of the result and of its auxiliaries, and use the list up.
+
+        The memory has been checked. `bits` has those that are set in any address of a given tensor.
+        """
+        raise NotImplementedError
+
+
+def picker(positions: list[int]) -> Callable[[Sequence[Value]], Sequence[Value]]:
+    """Return a quick way to take some entries of a sequence, as a sequence even if they are one or none."""
+    first = positions[0] if positions else 0
+    if positions == list(range(first, first + len(positions))):
+        return itemgetter(slice(first, first + len(positions)))
+    return itemgetter(*positions)

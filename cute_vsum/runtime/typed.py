@@ -1,0 +1,94 @@
+"""A reduction that is checked against its tensors' types and device, and so serves every shape."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cute_vsum.cpu import CpuGroupsLauncher, CpuLauncher, Summation
+from cute_vsum.device.card import card_of
+from cute_vsum.ir import Along, Grouped, Listed, Problem, Reduction, lower, resolved
+from cute_vsum.launcher import GroupsLauncher, Launcher, allocator_for
+from cute_vsum.plan.accumulators import Accumulator, choose_accumulator, most_int64_terms
+from cute_vsum.plan.groups import GroupPlanner
+from cute_vsum.plan.planner import Planner
+from cute_vsum.plan.superaccumulator import LOG_MAX_TERMS
+from cute_vsum.runtime import checks, memory
+from cute_vsum.runtime.checks import DTYPES, LOG_MAX_ELEMENTS, NAMES, check_count
+
+_kind_of = attrgetter("dtype", "device", "layout", "is_nested")
+
+
+class TypedReduction:
+    def __init__(self, reduction: Reduction, tensors: Sequence[Tensor], out: Tensor | None) -> None:
+        mapping, positions = reduction.mapping, range(len(tensors))
+        if isinstance(mapping, Listed):  # a look at the first tensor of each kind will do
+            kinds = list(map(_kind_of, tensors))
+            positions = list(map(kinds.index, dict.fromkeys(kinds)))  # type: ignore[assignment]
+        result = checks.check_types(reduction, tensors, out, positions)
+        everything = tensors if out is None else (*tensors, out)
+        memory.check_unwrapped(everything)
+
+        first, operands = tensors[0], tensors[: len(reduction.operands)]
+        self.reduction, self.names = reduction.replaced(result=result), reduction.names(len(tensors))
+        types, negated = [NAMES[own.dtype] for own in operands], [own.is_neg() for own in operands]
+        self.problem = problem = lower(reduction, types, result, negated, first.is_conj())
+        self.dtype = DTYPES[result]
+        self.auxiliaries = [DTYPES[name] for name in problem.auxiliaries]
+        self.sizes = [tensor.element_size() for tensor in tensors]
+        self.later_operands = tuple(range(1, len(operands)))
+        self.allocate = allocator_of(first)
+        self.requires_grad = any(map(attrgetter("requires_grad"), everything))
+        self.is_repeatable = (
+            reduction.strategy != "atomic" or reduction.precision == "exact" or problem.is_integer
+        )
+        is_odd_out = out is not None and (out.is_inference() or out.is_neg() or out.is_conj())
+        self.is_unusual = is_odd_out or not self.is_repeatable
+
+        dims = resolved(mapping.dims, first.dim())
+        self.is_total = dims is None
+        self.kept_dims = [dim for dim in range(first.dim()) if dims is not None and dim not in dims]
+        is_trailing = self.kept_dims == list(range(len(self.kept_dims)))
+        self.may_be_rows = isinstance(mapping, Along) and out is None and is_trailing
+        self.ones = (
+            (1,) * (first.dim() - len(self.kept_dims)) * (isinstance(mapping, Along) and mapping.keepdim)
+        )  # kept by `keepdim`
+        self.index = first.get_device() if first.is_cuda else None
+        self._most_int64_terms = most_int64_terms(problem)
+        self._launchers: dict[bool, tuple[Any, int]] = {}
+
+    def launcher_for(self, count: int, outputs: int = 1, name: str = "the input") -> Any:
+        """Return what runs sums of `count` terms each, on this device."""
+        may_wrap = count > self._most_int64_terms
+        launcher, most = self._launchers.get(may_wrap) or self._add_launcher(may_wrap, count)
+        if count * outputs > most:
+            check_count(name, count, is_exact=most == 2**LOG_MAX_TERMS)
+            check_count(name, count * outputs, is_exact=False)
+        return launcher
+
+    def _add_launcher(self, may_wrap: bool, count: int) -> tuple[Any, int]:
+        reduction, is_grouped = self.reduction, isinstance(self.reduction.mapping, Grouped)
+        accumulator = choose_accumulator(self.problem, reduction.precision, count)
+        launcher = shared_launcher(self.problem, accumulator, reduction.strategy, is_grouped, self.index)
+        most = 2 ** (LOG_MAX_TERMS if accumulator.has_cells or is_grouped else LOG_MAX_ELEMENTS)
+        return self._launchers.setdefault(may_wrap, (launcher, most))
+
+
+@cache
+def shared_launcher(
+    problem: Problem, accumulator: Accumulator, strategy: str, is_grouped: bool, index: int | None
+) -> object:
+    if index is None:
+        return (CpuGroupsLauncher if is_grouped else CpuLauncher)(Summation(problem, accumulator))
+    planner = Planner(problem, accumulator, strategy, card := card_of(index))
+    return GroupsLauncher(GroupPlanner(planner, card), index) if is_grouped else Launcher(planner, index)
+
+
+def allocator_of(tensor: Tensor) -> Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor]:
+    """Return an `empty_strided` for a tensor's device."""
+    if tensor.is_cuda:
+        return allocator_for(tensor.get_device())
+    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
