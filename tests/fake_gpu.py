@@ -20,14 +20,14 @@ def _forget():
         cached.cache_clear()
 
 
+def _empty(shape, strides, dtype):
+    return torch.empty_strided(shape, strides, dtype=dtype)
+
+
 @contextmanager
-def fake_gpu(function_for):
+def fake_gpu(function_for, empty=_empty):
     """Give the workspace. `function_for` takes a spec, and returns what is called in its kernel's place."""
     buffer = workspace._with_lock(torch.zeros(1, dtype=torch.int64))
-
-    def empty(shape, strides, dtype):
-        return torch.empty_strided(shape, strides, dtype=dtype)
-
     with ExitStack() as stack:
         for owner, name, value in (
             (torch.Tensor, "is_cuda", True),

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from copy import deepcopy
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from typing import Never, ParamSpec, Self, TypeVar
 
 import torch
@@ -15,8 +15,6 @@ from cute_vsum.support.torch_private import check_override
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-
-_cuda = Registration("CUDA")
 
 
 class Override:
@@ -108,4 +106,9 @@ def override(*misplaced: Never, precision: Precision = "high", strict: bool = Fa
             f"{torch.__version__}; upgrade it, or call reduce, mean and norm directly"
         )
     check_override()
-    return Override(_cuda if torch.cuda.is_available() else None, precision, strict)
+    return Override(_registration_for_gpus(), precision, strict)
+
+
+@cache
+def _registration_for_gpus() -> Registration | None:
+    return Registration("CUDA") if torch.cuda.is_available() else None

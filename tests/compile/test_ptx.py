@@ -26,6 +26,9 @@ def ptx_of(tmp_path):
         assert f".target sm_{spec.arch}" in ptx
         assert ".local" not in ptx
         assert ".ftz" not in ptx
+        names = re.findall(r"\.entry (\w+)", ptx)
+        assert all(name.startswith("cute_vsum_") for name in names), names
+        assert len({name[:70] for name in names}) == len(names), names
         return ptx
 
     return compile_to_ptx
@@ -38,6 +41,13 @@ def has_wide_loads(ptx):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family_is_planned_as_it_says(name):
     assert str(FAMILIES[name].plan(CARDS[90])) == FAMILIES[name].planned
+
+
+def test_kernels_differ_in_the_part_of_their_names_that_a_profiler_shows():
+    plans = [family.plan(CARDS[90]).steps for family in FAMILIES.values()]
+    plans += [family.plan(CARDS[90]) for family in GROUP_FAMILIES.values()]
+    specs = {step.spec for plan in plans for step in plan}
+    assert len({spec.kernel_name("final_reduce")[:70] for spec in specs}) == len(specs)
 
 
 @pytest.mark.parametrize("arch", CARDS)

@@ -140,6 +140,39 @@ def test_a_new_stream_does_not_get_the_workspace_of_a_destroyed_one():
     assert (len(addresses), totals.unique().tolist()) == (len(totals), [COUNT])
 
 
+def test_the_default_streams_of_two_contexts_share_nothing():
+    script = """
+import torch
+from cuda.bindings import driver
+from cute_vsum import reduce
+from cute_vsum.device import streams, workspace
+
+def checked(error, *values):
+    assert not error, error
+    return values[0] if values else None
+
+x, totals = torch.ones(2**24, device="cuda"), torch.empty(200, 3, device="cuda")
+whole = checked(*driver.cuDeviceGetDevResource(0, driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM))
+contexts = [streams.current_context()]
+for part in checked(*driver.cuDevSmResourceSplitByCount(2, whole, 0, 16)):
+    green = checked(*driver.cuGreenCtxCreate(checked(*driver.cuDevResourceGenerateDesc([part], 1)), 0, 1))
+    contexts.append(checked(*driver.cuCtxFromGreenCtx(green)))
+torch.cuda.synchronize()
+places = set()
+for row in totals:
+    for context, total in zip(contexts, row, strict=True):
+        streams.set_context(context)
+        reduce(x, total)
+        places.add(streams.current_place(0))
+for context in contexts[::-1]:
+    streams.set_context(context)
+    checked(*driver.cuCtxSynchronize())
+assert totals.unique().tolist() == [2**24]
+assert len(workspace.buffers()) == len(places) == 3, (len(workspace.buffers()), places)
+"""
+    run_python("-c", script)
+
+
 def test_a_failed_launch_is_one_runtime_error_and_leaves_no_trace(monkeypatch):
     def fail(*arguments):
         function(*arguments)
@@ -169,6 +202,15 @@ except RuntimeError:
     cute_vsum.reduce(x, out)
 """
     assert "RuntimeError: cute_vsum could not launch its kernel" in run_python("-c", script, status=1)
+
+
+def test_a_profiler_shows_our_name():
+    x = torch.ones(COUNT, device="cuda")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        reduce(x), mean(x), norm([x, x])
+        torch.cuda.synchronize()
+    names = {event.name[:70] for event in profile.events() if event.device_type.name == "CUDA"}
+    assert len({name for name in names if name.startswith("cute_vsum_")}) == 4, names  # with the upload
 
 
 def test_out_on_the_cpu_is_refused():

@@ -6,9 +6,12 @@ import pytest
 import torch
 
 from cute_vsum.ir.epilogues import MEAN, ROUND
-from cute_vsum.plan import groups
+from cute_vsum.launcher import GroupsLauncher
 from cute_vsum.plan.accumulators import BINS
+from cute_vsum.plan.arguments import bind
 from cute_vsum.plan.grids import MAX_BLOCKS, ceil_div
+from cute_vsum.plan.groups import Labels
+from tests.fake_gpu import fake_gpu
 from tests.plans import grouped_job, meta
 
 
@@ -22,20 +25,37 @@ def draw(seed):
 
 
 @pytest.mark.parametrize("first", range(0, 2000, 500))
-def test_temporary_memory_and_grids(first):
+def test_the_launcher_keeps_to_the_memory_limit_and_serves_each_output_once(first):
+    passes, allocated = [], []
+
+    def function_for(spec):
+        return lambda *values: passes.append(bind(spec, values).sizes)
+
+    def allocate(shape, strides, dtype):
+        allocated.append(meta(shape, dtype))
+        return allocated[-1]
+
+    with fake_gpu(function_for, allocate):
+        for x, planner, job in map(draw, range(first, first + 500)):
+            passes.clear(), allocated.clear()
+            launcher, labels = GroupsLauncher(planner, 0), Labels(0, 1, "int64")
+            data = [0] * (4 if planner._planner.spec.problem.epilogue.divides else 2)
+            launcher.sum_segments(job, data, labels, 8, False)
+            assert allocated.pop().nbytes <= x.nbytes / 7
+            if launcher.scatters(job) and job.groups * job.width < 2**34:
+                passes.clear()
+                launcher.scatter(job, data, labels)
+                (table,) = allocated
+                assert 8 * max(own.table_words for own in passes) <= table.nbytes < max(2**28, x.nbytes)
+                ends = [own.first_output + own.outputs for own in passes]
+                assert [own.first_output for own in passes] == [0, *ends[:-1]]
+                assert ends[-1] == job.groups * passes[0].padded_width >= job.groups * job.width
+
+
+@pytest.mark.parametrize("first", range(0, 2000, 500))
+def test_tasks_fit_their_grids_and_leaves_their_cells(first):
     for x, planner, job in map(draw, range(first, first + 500)):
-        limit = max(2**28, x.nbytes)
         plan = planner.plan(planner.classify_segments(job, "int64", True, [0])[0])
-        nodes = 8 * groups.node_words(plan, job)
-        assert nodes <= x.nbytes / 7
-        if not planner.scatters(job):
-            assert (
-                nodes + groups.SORT_BYTES_PER_ROW * len(x) + groups.SORT_BYTES_PER_GROUP * job.groups < limit
-            )
-        elif job.groups * job.width < 2**34:
-            passes = planner.passes(job)
-            assert 8 * passes.table_words < limit
-            assert sum(count for _, count in passes.parts) == job.groups * passes.padded_width
         for spec, tile, _ in plan:
             tasks = job.groups * ceil_div(job.width // spec.items, 2**tile.log_lanes)
             assert spec.wide or max(tasks, len(x)) <= MAX_BLOCKS // 2 + 1

@@ -9,6 +9,13 @@ from tests.processes import LOOPBACK, ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = sorted(ROOT.glob("examples/*.py"))
+# Without a GPU the override does nothing, and then the pages' assertions about it would show nothing.
+OVERRIDE_ON_THE_CPU = """
+import torch
+from cute_vsum.overriding import registration, switch
+if not torch.cuda.is_available():
+    switch._registration_for_gpus = lambda on_cpu=registration.Registration("CPU"): on_cpu
+"""
 
 
 def snippets(page):
@@ -24,7 +31,7 @@ def anchors(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)
 def test_snippets(page, tmp_path):
-    run_python("-c", "\n".join(snippets(page)), cwd=tmp_path, **LOOPBACK)
+    run_python("-c", "\n".join([OVERRIDE_ON_THE_CPU, *snippets(page)]), cwd=tmp_path, **LOOPBACK)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

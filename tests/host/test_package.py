@@ -11,7 +11,11 @@ import torch
 
 import cute_vsum
 from cute_vsum.device.card import card_of
+from cute_vsum.ir import Epilogue, epilogues
+from cute_vsum.ir.dtypes import TYPES
 from cute_vsum.jit import toolchain
+from cute_vsum.plan import accumulators
+from cute_vsum.plan.accumulators import Accumulator
 from cute_vsum.support import torch_private
 from tests.processes import ROOT, run_python
 
@@ -62,10 +66,70 @@ def test_each_layer_imports_only_those_below_it():
             assert used - {"__version__"} <= set(LAYERS[LAYERS.index(layer[0]) :]), module
 
 
+def sources_with(pattern):
+    package = ROOT / "cute_vsum"
+    paths = sorted(package.rglob("*.py"))
+    return [str(path.relative_to(package)) for path in paths if re.search(pattern, path.read_text())]
+
+
+def test_one_operator_serves_every_sum():
+    """The others add no terms, or are only another way to call that one."""
+    names = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("cute_vsum::")}
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    with_kernels = {name for name in names if not has_kernel(name, "CompositeImplicitAutograd")}
+    assert with_kernels == {"cute_vsum::reduction", "cute_vsum::sort_index", "cute_vsum::round_state"}
+    assert sources_with(r"\.define\(|custom_op\(") == ["ops/adapters.py", "ops/registration.py"]
+    assert {name for name in imports()["cute_vsum.ops.adapters"] if ".runtime" in name} == {
+        "cute_vsum.runtime.checks"
+    }
+
+
+def test_one_autograd_function_serves_every_sum():
+    assert sources_with(r"def (backward|jvp|vjp)\(|register_autograd") == ["ops/autograd.py"]
+    assert (ROOT / "cute_vsum/ops/autograd.py").read_text().count("def backward(") == 1
+
+
+def asked_names(tree, kinds):
+    """Return the lines that compare something with one of these objects, or with its name or class."""
+    words = {name for name, value in vars(kinds).items() if name[0].isupper() and is_kind(value)}
+    names = {getattr(kinds, word).name for word in words if word.isupper()} - set(TYPES)
+
+    def is_name(node):
+        word = getattr(node, "id", None) or getattr(node, "attr", None)
+        is_field = word == "name" and re.search("epilogue|accumulator|fallback", ast.unparse(node))
+        return word in words or is_field or (isinstance(node, ast.Constant) and node.value in names)
+
+    tests = (node for node in ast.walk(tree) if is_test(node))
+    return [node.lineno for node in tests if any(map(is_name, ast.walk(node)))]
+
+
+def is_kind(value):
+    return issubclass(value if isinstance(value, type) else type(value), (Accumulator, Epilogue))
+
+
+def is_test(node):
+    is_call = isinstance(node, ast.Call) and ast.unparse(node.func) in ("isinstance", "issubclass")
+    return is_call or isinstance(node, (ast.Compare, ast.pattern))
+
+
+@pytest.mark.parametrize("kinds", [accumulators, epilogues], ids=["accumulators", "epilogues"])
+def test_nothing_asks_which_epilogue_or_accumulator_it_has(kinds):
+    for path in (ROOT / "cute_vsum").rglob("*.py"):
+        # Torch's own operators have an argument that is "sum" or "mean".
+        source = re.sub(r"\breduce (==|not in) ", "reduce + ", path.read_text())
+        assert str(path) == kinds.__file__ or asked_names(ast.parse(source), kinds) == [], path
+
+
+def test_that_check_finds_what_it_looks_for():
+    asking = ["e is MEAN", "e in (ROOT, None)", "a.epilogue.name == b", "sink != 'root'"]
+    assert asked_names(ast.parse("\n".join(asking)), epilogues) == [1, 2, 3, 4]
+    asking = ["a == accumulators.BINS", "isinstance(a, Bins)", "match a:\n case 'limbs': pass"]
+    assert asked_names(ast.parse("\n".join(asking)), accumulators) == [1, 2, 4]
+
+
 def test_private_torch_names_stand_in_one_file():
-    private = re.compile(r"\b(torch|Tensor|forward_ad|tensor)(\.\w+)*\._[a-zA-Z]")
-    sources = (ROOT / "cute_vsum").rglob("*.py")
-    assert [path.name for path in sources if private.search(path.read_text())] == ["torch_private.py"]
+    private = r"\b(torch|Tensor|forward_ad|tensor)(\.\w+)*\._[a-zA-Z]"
+    assert sources_with(private) == ["support/torch_private.py"]
 
 
 def test_this_torch_has_every_private_name():

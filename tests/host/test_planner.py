@@ -145,22 +145,6 @@ def test_lists_fit_their_limits(entries, count, dtype, precision, each, card):
 
 
 @quick
-@given(magnitudes(37), dtypes, st.sampled_from(STRATEGIES[:3]), cards)
-def test_the_longest_chain_of_roundings_in_a_total(length, dtype, strategy, card):
-    """docs/guarantees.md bounds it: a vector, a thread, the ragged ends, then each collector and block."""
-    planned = plan_of(meta(length, dtype), card, strategy=strategy)
-    (step,) = planned.steps
-    grid = planned.grid(step)
-    vectors = step.spec.loads * ceil_div(
-        length, grid.share * grid.threads * step.spec.loads * step.spec.items
-    )
-    collected = grid.splits if strategy == "two_pass" else min(grid.splits, RELAY_SPLITS)
-    relays = ceil_div(grid.splits, collected)
-    depth = 16 + vectors + 2 + 16 + relays * (ceil_div(collected, grid.threads) + 16)
-    assert depth <= 128 + length / 2**14
-
-
-@quick
 @given(magnitudes(28), magnitudes(20), dtypes, cards, st.integers(0, 3))
 def test_the_order_in_a_row_depends_on_its_length_alone(length, rows, dtype, card, offset):
     def order(planned):

@@ -284,6 +284,8 @@ def test_bad_options():
         cute_vsum.override(precision="best")
     with pytest.raises(TypeError, match="strict must be True or False"):
         cute_vsum.override(strict=1)
+    with pytest.raises(TypeError, match=r"it is written @override\(\)"):
+        cute_vsum.override(lambda: None)
 
 
 def test_an_old_torch_is_refused(monkeypatch):

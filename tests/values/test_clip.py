@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from cute_vsum import clip_grad_norm_
+from cute_vsum import clip_grad_norm_, norm
 from tests.oracle import FLOATS, assert_is
 from tests.sharded.clipping import expected_norm, parameters_with
 
@@ -66,6 +66,15 @@ def test_a_long_list(device, order, precision):
         )
         quarters = torch.cat(wholes) / 4
         torch.testing.assert_close(torch.cat(gradients).cpu(), quarters, rtol=2**-22, atol=0)
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_the_norm_has_the_bits_that_norm_gives(device, order):
+    for _ in range(30):
+        sizes = torch.randint(1, 300, (70,)).tolist()
+        gradients = [torch.randn(size, dtype=torch.float64, device=device) for size in sizes]
+        expected = norm(gradients, ord=order).item()
+        assert_is(clip_grad_norm_(parameters_with(gradients), 1, order), expected)
 
 
 def test_small_gradients_keep_their_bits(device):

@@ -74,6 +74,37 @@ def test_opens_a_program_that_the_first_release_exported():
     assert torch.equal(program.module()(x), x.square().sum(1) + x.sum() + x[0].sum())
 
 
+def test_opens_a_program_that_the_second_release_exported():
+    """It calls all eight of that release's operators. It must never be written again."""
+    x, weights, index = small_integers(9, 4), torch.tensor([1.0, 2, 1, 4]), torch.arange(9) % 2
+    program = torch.export.load(ROOT / "tests/data/exported_0_2.pt2")
+    assert len({node.target for node in program.graph.nodes if "cute_vsum" in str(node.target)}) == 8
+    counted, sums = (x > 0) * weights, torch.zeros(3, 4).index_add_(0, index, x)
+    expected = (
+        x.abs().sum(1),
+        x.square().sum() + weights.square().sum(),
+        ((x * counted).sum(0) / counted.sum(0)).nan_to_num(-1),
+        torch.stack([x.square().sum(), weights.square().sum()]).sqrt(),
+        sums / torch.tensor([[5], [4], [1]]),
+        sums * weights,
+        ((x.square() * weights).sum() + (x[0].square() * weights).sum()).double(),
+    )
+    results = program.module()(x, weights, index, torch.zeros(71, dtype=torch.int64))
+    torch.testing.assert_close(tuple(results), expected, rtol=0, atol=0)
+
+
+def test_the_stored_form_of_a_reduction():
+    """Exported programs hold such texts, so each must keep its meaning."""
+    x, index = torch.tensor([3.0, -4, 12]), torch.tensor([0, 0, 1])
+    text = (
+        "(1, ('tensor', 'where'), ('where', ('square', ('abs', 0)), 1), ((0,), 'index', 'skipped', False, "
+        "'grouped'), False, 'root', 'exact', 'auto', 'float64')"
+    )
+    assert torch.ops.cute_vsum.reduction(text, [x, x < 9, index], [], 2)[0].tolist() == [5, 0]
+    with pytest.raises(ValueError, match=r"format version 2, .* upgrade cute_vsum"):
+        torch.ops.cute_vsum.reduction("(2, 'anything')", [x], [], None)
+
+
 @pytest.mark.parametrize("mode", [None, "reduce-overhead"])
 def test_with_and_without_out(device, mode):
     @torch.compile(fullgraph=True, dynamic=True, mode=mode)
@@ -134,6 +165,7 @@ def test_opcheck(device, dim, transform):
 
 def test_schemas_that_exported_programs_store():
     names = "reduce", "reduce_all", "reduce_terms", "reduce_list", "reduce_groups", "sort_index"
+    names += "add_to_state", "round_state", "reduction"
     assert [str(getattr(torch.ops.cute_vsum, name).default._schema) for name in names] == [
         "cute_vsum::reduce(Tensor tensor, int[]? dim, bool keepdim, ScalarType dtype, str precision, "
         "str strategy, str? transform) -> Tensor",
@@ -147,6 +179,10 @@ def test_schemas_that_exported_programs_store():
         "SymInt? size, Tensor? order, Tensor? offsets, int dim, ScalarType dtype, str precision, "
         "str? transform, bool ignore_nan, str sink, float? empty) -> (Tensor, Tensor)",
         "cute_vsum::sort_index(Tensor index, SymInt size) -> (Tensor, Tensor)",
+        "cute_vsum::add_to_state(Tensor state, Tensor[] tensors, Tensor? weights, Tensor? where, "
+        "str? transform, bool ignore_nan) -> Tensor",
+        "cute_vsum::round_state(Tensor state, ScalarType dtype) -> Tensor",
+        "cute_vsum::reduction(str reduction, Tensor[] tensors, float[] numbers, SymInt? size) -> Tensor[]",
     ]
 
 

@@ -53,6 +53,8 @@ PLACES = {
 
 BAD_CALLS = [
     (TypeError, "give dimensions by name: dim=1", lambda x, out: reduce(x, 1)),
+    (TypeError, "give the order by name: ord=2", lambda x, out: norm(x, 2)),
+    (TypeError, "not list; reduce_all sums several", lambda x, out: reduce([x, x])),
     (ValueError, "out must have one element", lambda x, out: reduce(x, out.expand(2))),
     (ValueError, r"out must have shape \(3,\)", lambda x, out: reduce(x, out, dim=0)),
     (ValueError, r"out must have shape \(2,\)", lambda x, out: reduce_all([x, x], out, each=True)),

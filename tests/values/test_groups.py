@@ -186,6 +186,7 @@ def test_bad_labels_on_the_cpu(error, message, make, width):
         (TypeError, "not a tensor", lambda x, i: Groups.from_index(i, i.max())),
         (TypeError, "size must be an int, not bool", lambda x, i: Groups.from_index(i, True)),
         (ValueError, "not be negative", lambda x, i: Groups.from_index(i, -1)),
+        (ValueError, r"at most 2\*\*48 groups", lambda x, i: Groups.from_index(i, 2**63)),
         (ValueError, "index has 2 elements", lambda x, i: reduce(x, by=Groups.from_index(i[:2], 3))),
         (ValueError, "index is on meta", lambda x, i: reduce(x, by=Groups.from_index(i.to("meta"), 3))),
         (ValueError, "one dimension", lambda x, i: reduce(x, dim=(0, 1), by=Groups.from_offsets(i))),

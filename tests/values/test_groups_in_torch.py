@@ -43,6 +43,14 @@ def test_derivatives(device, kind, function):
     assert gradgradcheck(function, (x, weights), check_fwd_over_rev=True)
 
 
+@pytest.mark.parametrize("kind", ["index", "offsets"])
+def test_a_functionalized_gradient(device, kind):
+    x, by = torch.ones(6, device=device), groups_on(device, kind)
+    gradient = torch.func.grad(lambda x: reduce(x, by=by, transform="square").sum())
+    expected = [2, 0, 2, 2, 2, 2] if kind == "index" else [0, 2, 2, 2, 2, 0]
+    assert torch.func.functionalize(gradient)(x).tolist() == expected
+
+
 def test_double_backward_is_our_sum(device):
     x = torch.ones(3, device=device, requires_grad=True)
     upstream = torch.ones(1, device=device, requires_grad=True)

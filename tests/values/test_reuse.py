@@ -8,13 +8,13 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from cute_vsum import mean, norm, reduce, reduce_all
+from cute_vsum import Groups, mean, norm, reduce, reduce_all
 from cute_vsum.runtime import cache
 from cute_vsum.runtime.layout import Layout
 from cute_vsum.runtime.typed import TypedReduction
 from tests.caches import CALLS_TO_WARM, forget, warm
 from tests.differential.trial import Watcher
-from tests.oracle import bits, small_integers
+from tests.oracle import assert_is, bits, small_integers
 
 
 @pytest.fixture(autouse=True)
@@ -68,7 +68,7 @@ def test_views_of_one_shape_do_not_share_a_plan(device):
 
 
 @pytest.mark.parametrize("first", ["eager", "watched"])
-def test_lazy_signs_show_under_a_dispatch_mode(device, first):
+def test_conjugate_and_negative_bits_show_under_a_dispatch_mode(device, first):
     z = torch.full((8,), 1 + 2j, device=device)
     for total in (reduce, lambda x: reduce_all([x, x.new_zeros(2)])):
         if first == "eager":
@@ -81,7 +81,7 @@ def test_lazy_signs_show_under_a_dispatch_mode(device, first):
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @pytest.mark.filterwarnings("ignore:Torchinductor does not support code generation for complex")
-def test_lazy_signs_show_in_a_compiled_function(device, backend):
+def test_conjugate_and_negative_bits_show_in_a_compiled_function(device, backend):
     z = torch.full((8,), 1 + 2j, device=device)
     both = torch.compile(lambda a, b: (reduce(a), reduce(b)), backend=backend)
     for _ in range(CALLS_TO_WARM):
@@ -94,6 +94,15 @@ def test_a_dim_that_can_change_is_read_on_every_call(device):
     tensor.fill_(1)
     listed[0] = 1
     assert reduce(x, dim=tensor).tolist() == reduce(x, dim=listed).tolist() == [3, 3]
+
+
+def test_numbers_that_are_equal_need_not_be_the_same(device):
+    x, nothing = torch.ones(3, device=device), torch.zeros(3, dtype=torch.bool, device=device)
+    by = Groups.from_index(torch.full((3,), -1, device=device), 1)
+    for function in (mean, torch.compile(mean, backend="aot_eager", fullgraph=True)):
+        for options in ({"where": nothing}, {"by": by}):
+            for empty in (0.0, -0.0, 0.0):
+                assert_is(warm(function, x, empty=empty, **options), empty)
 
 
 def test_the_default_float_type_is_read_on_every_call(device):

@@ -1,6 +1,7 @@
 """float32 totals, under every precision and strategy."""
 
 import math
+from fractions import Fraction
 
 import pytest
 import torch
@@ -38,6 +39,21 @@ def test_every_element_counts_once_at_any_length_and_alignment(total):
 def test_error_is_within_the_bound(total, options):
     values = torch.randn(100_003) * 3 + 1
     assert_sum(total(values), values.tolist(), options["precision"])
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES[:3])
+@pytest.mark.parametrize(("precision", "bits"), [("fast", 24), ("high", 53)])
+def test_the_bound_holds_where_every_addition_loses_the_most(device, strategy, precision, bits):
+    """Beside a 1, each subtotal of so many terms is lost whole. That counts the additions in its way."""
+    length = 2**26 + 3 if device.type == "cuda" else LONG
+    for log_terms in range(0, length.bit_length(), 2):
+        term = 2.0 ** -(bits + log_terms) * (1 - 2**-10)
+        for place in (0, -1):
+            x = torch.full((length,), term, device=device)
+            x[place] = 1
+            total = reduce(x, dtype=torch.float64, precision=precision, strategy=strategy).item()
+            expected = 1 + Fraction(term) * (length - 1)
+            assert abs(Fraction(total) - expected) <= (128 + length / 2**14) * 2.0**-bits * expected
 
 
 @pytest.mark.parametrize("values", [[], torch.empty(4, 0), [-0.0] * 5, [-0.0] * 70001, [1.0, -1.0]])
