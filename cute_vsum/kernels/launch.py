@@ -3,7 +3,7 @@
 from typing import Any
 
 import cutlass
-from cutlass import Constexpr, Int32, Int64, cute
+from cutlass import Int32, Int64, cute
 
 from cute_vsum.kernels.finish.epilogue import Target, target_of
 from cute_vsum.kernels.floor import floor_kernel
@@ -16,7 +16,7 @@ from cute_vsum.plan.spec import KernelSpec
 
 
 @cute.jit
-def launch_tiles(spec: Constexpr[KernelSpec], given: Arguments) -> None:
+def launch_tiles(spec: KernelSpec, given: Arguments) -> None:
     grid, geometry, count = MAPPINGS[spec.mapping].describe(spec, given)
     if cutlass.const_expr(spec.mapping in ("span", "list", "each")):
         _launch(spec, given, grid._replace(tiles=Int64(1)), (geometry, target_of(given, count)), Int32(1))

@@ -78,9 +78,8 @@ def _any_that_meet(spec: KernelSpec, flag: Boolean) -> Boolean:
 
 def _peek(spec: KernelSpec, geometry: Any, target: Target, block: Int64, blocks: Int32) -> Words:
     place, _ = _locate(spec, geometry, Int32(block))
-    return epilogue.peek(
-        spec, target, place.output, place.active & (place.member == 0) & (block < Int64(blocks))
-    )
+    present = place.active & (place.member == 0) & (block < Int64(blocks))
+    return epilogue.peek(spec, target, place.output, present)
 
 
 def _accumulate(spec: KernelSpec, target: Target, place: Place, terms: Any) -> Any:

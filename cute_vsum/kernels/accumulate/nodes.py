@@ -3,7 +3,7 @@
 from typing import Any
 
 import cutlass
-from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32, cute
+from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 
 from cute_vsum.kernels.accumulate import registers
 from cute_vsum.kernels.accumulate.registers import State
@@ -42,7 +42,7 @@ def add_neighbours_registers(spec: KernelSpec, state: State, distance: Int32) ->
 
 
 @cute.jit
-def add_to_cells(spec: Constexpr[KernelSpec], column: Column, slots: list[Slot], stride: Int64) -> Column:
+def add_to_cells(spec: KernelSpec, column: Column, slots: list[Slot], stride: Int64) -> Column:
     first, present = slots[0]
     for row in cutlass.range(spec.node_words, unroll=4):
         cell = column.cells + row * spec.max_threads
@@ -51,13 +51,13 @@ def add_to_cells(spec: Constexpr[KernelSpec], column: Column, slots: list[Slot],
 
 
 @cute.jit
-def store_cells(spec: Constexpr[KernelSpec], column: Column, first: cute.Pointer, stride: Int64) -> None:
+def store_cells(spec: KernelSpec, column: Column, first: cute.Pointer, stride: Int64) -> None:
     for row in cutlass.range(spec.node_words, unroll=1):
         first[Int64(row) * stride] = column.cells[row * spec.max_threads]
 
 
 @cute.jit
-def add_neighbours_cells(spec: Constexpr[KernelSpec], column: Column, distance: Int32) -> Column:
+def add_neighbours_cells(spec: KernelSpec, column: Column, distance: Int32) -> Column:
     for row in cutlass.range(spec.node_words, unroll=2):
         cell = column.cells + row * spec.max_threads
         word = cell[0]

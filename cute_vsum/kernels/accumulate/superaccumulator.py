@@ -2,19 +2,20 @@
 
 Each thread owns a column of cells in shared memory, `max_threads` apart. While it adds, they are float64
 bins or integer limbs. `settle` leaves either as `spec.partial_words`: for each channel, the limbs of
-`spec.limbs` and the two infinity flags. Plain arithmetic, so the tests also run it on the host.
+`spec.limbs` and the two infinity flags. Plain arithmetic, so the tests also run it on the CPU.
 """
 
 import struct
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Constexpr, Float32, Float64, Int32, Int64, Uint32, cute, select_
+from cutlass import Float32, Float64, Int32, Int64, Uint32, cute
 
 from cute_vsum.ir import Product
 from cute_vsum.kernels.accumulate import terms
 from cute_vsum.kernels.load.vectors import Vector
 from cute_vsum.kernels.primitives import limbs, memory
+from cute_vsum.kernels.primitives.arithmetic import where
 from cute_vsum.plan import accumulators
 from cute_vsum.plan.spec import KernelSpec
 from cute_vsum.plan.superaccumulator import (
@@ -50,7 +51,7 @@ class Bins:
     def settle(self, spec: KernelSpec, cells: cute.Pointer, settled: cute.Pointer, _: Float64) -> Float64:
         top_bin = cells[(BIN_COUNT - 1) * spec.max_threads].bitcast(Float64)
         units = [cells[index * spec.max_threads] - Int64(_bin_origin(index)) for index in range(BIN_COUNT)]
-        units[-1] = Int64(select_(abs(top_bin) < Float64(float("inf")), units[-1], Int64(0)))
+        units[-1] = where(abs(top_bin) < Float64(float("inf")), units[-1], 0)
         carry = Int64(0)
         for row, (even, odd) in enumerate(zip(units[::2], units[1::2], strict=True)):
             low = carry + even + Int64(Uint32(odd) << BIN_BITS)
@@ -67,13 +68,15 @@ class Bins:
         exponent = (bits >> 23) & 0xFF
         mantissa = (bits & 0x7FFFFF) | (cutlass.min(exponent, 1) << 23)
         position = cutlass.max(exponent, 1)
-        plane, signed = position >> 4, Int64(Int32(select_(bits < 0, -mantissa, mantissa)))
+        plane, signed = position >> 4, Int64(where(bits < 0, -mantissa, mantissa))
         return [(plane, signed << Int64(position & (BIN_BITS - 1)))], value
 
 
 class Limbs:
+    @cute.jit
     def clear(self, spec: KernelSpec, cells: cute.Pointer) -> None:
-        _clear_limbs(spec, cells)
+        for row in cutlass.range(len(spec.limbs), unroll=4):
+            cells[row * spec.max_threads] = Int64(0)
 
     def add(self, spec: KernelSpec, cells: cute.Pointer, product: Product, special: Float64) -> Float64:
         for piece in terms.exact_pieces(product):
@@ -186,22 +189,16 @@ def _bin_origin(index: int) -> int:
     return struct.unpack("q", struct.pack("d", origin))[0]
 
 
-@cute.jit
-def _clear_limbs(spec: Constexpr[KernelSpec], cells: cute.Pointer) -> None:
-    for row in cutlass.range(len(spec.limbs), unroll=4):
-        cells[row * spec.max_threads] = Int64(0)
-
-
 def _mantissa_and_position(value: Float64) -> tuple[Int64, Int32]:
     """Return the signed mantissa, and the place of its last bit among all limbs' bits."""
     bits = value.bitcast(Int64)
     exponent = Int32(bits >> 52) & 0x7FF
     mantissa = (bits & Int64(2**52 - 1)) | (Int64(cutlass.min(exponent, 1)) << 52)
-    return Int64(select_(bits < 0, -mantissa, mantissa)), cutlass.max(exponent, 1) - 1075 - LOWEST_EXPONENT
+    return where(bits < 0, -mantissa, mantissa), cutlass.max(exponent, 1) - 1075 - LOWEST_EXPONENT
 
 
 @cute.jit
-def _settle_limbs(spec: Constexpr[KernelSpec], cells: cute.Pointer) -> None:
+def _settle_limbs(spec: KernelSpec, cells: cute.Pointer) -> None:
     carry = Int64(0)
     for row in cutlass.range(len(spec.limbs), unroll=4):
         digit, carry = limbs.split(carry + cells[row * spec.max_threads])

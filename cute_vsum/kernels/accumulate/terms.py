@@ -3,13 +3,14 @@
 from functools import reduce
 from typing import Any
 
-from cutlass import Float32, Float64, Int32, Uint32, Uint64, select_
+from cutlass import Float32, Float64, Int32, Uint32, Uint64
 
 from cute_vsum.ir import Factor, Product
 from cute_vsum.ir.dtypes import TYPES
 from cute_vsum.kernels.load import vectors
 from cute_vsum.kernels.load.vectors import Vector
 from cute_vsum.kernels.primitives import arithmetic, functions
+from cute_vsum.kernels.primitives.arithmetic import where
 from cute_vsum.plan import superaccumulator
 from cute_vsum.plan.spec import KernelSpec
 
@@ -43,14 +44,13 @@ def _halves(factor: Factor) -> list[Float64]:
         magnitude, sign = factor.value, Float64(1)
     else:
         magnitude = Uint64(abs(factor.value))
-        sign = Float64(select_(factor.value < 0, Float64(-1), Float64(1)))
+        sign = where(factor.value < 0, Float64(-1), 1)
     return [Float64(Uint32(magnitude >> 32)) * (sign * 2.0**32), Float64(Uint32(magnitude)) * sign]
 
 
 def _counts(spec: KernelSpec, counted: list[Any]) -> list[Product]:
     """Count a vector's positions before widening, where they all go to one output."""
     dtype, name = (Int32, "int32") if spec.problem.is_integer else (Float32, "float32")
-    ones = [dtype(select_(flag, dtype(1), dtype(0))) for flag in counted]
-    return [
-        (Factor(TYPES[name], count),) for count in ([sum(ones[1:], ones[0])] if spec.width == 1 else ones)
-    ]
+    ones = [where(flag, dtype(1), 0) for flag in counted]
+    counts = [sum(ones[1:], ones[0])] if spec.width == 1 else ones
+    return [(Factor(TYPES[name], count),) for count in counts]

@@ -1,6 +1,6 @@
 """Turns a column tile's sums over through shared memory, so that neighbouring threads share one output."""
 
-from cutlass import Constexpr, Int32, Int64, cute
+from cutlass import Int32, Int64, cute
 
 from cute_vsum.kernels.accumulate import registers
 from cute_vsum.kernels.accumulate.registers import State, Sums
@@ -43,12 +43,11 @@ def pick_up(
 
 
 @cute.jit
-def _add_members(spec: Constexpr[KernelSpec], cells: cute.Pointer, place: Place, seat: Place) -> Sums:
+def _add_members(spec: KernelSpec, cells: cute.Pointer, place: Place, seat: Place) -> Sums:
     sums, member = registers.zero(spec), seat.member
     while seat.active & (member < place.members):
-        sums = registers.merge(
-            spec, sums, team.read(spec, cells + member * place.teams, spec.width * _pitch(spec))
-        )
+        other = team.read(spec, cells + member * place.teams, spec.width * _pitch(spec))
+        sums = registers.merge(spec, sums, other)
         member += seat.members
     return sums
 

@@ -6,13 +6,14 @@ from operator import or_
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Constexpr, Float64, Int64, Uint64, cute, select_
+from cutlass import Boolean, Float64, Int64, Uint64, cute
 
 from cute_vsum.ir import dtypes
 from cute_vsum.ir.dtypes import TYPES
 from cute_vsum.kernels.accumulate import registers
 from cute_vsum.kernels.finish import repair
 from cute_vsum.kernels.primitives import functions, memory, rounding
+from cute_vsum.kernels.primitives.arithmetic import where
 from cute_vsum.kernels.primitives.memory import Words
 from cute_vsum.plan.arguments import Arguments
 from cute_vsum.plan.spec import VECTOR_BYTES, KernelSpec
@@ -42,13 +43,11 @@ def target_of(given: Arguments, count: Any = 0) -> Target:
 
 
 @cute.jit
-def results_of_bounds(spec: Constexpr[KernelSpec], outputs: list[Bounds], target: Target) -> list[Result]:
+def results_of_bounds(spec: KernelSpec, outputs: list[Bounds], target: Target) -> list[Result]:
     results = [result_of(spec, [channel[-1] for channel in bounds], target) for bounds in outputs]
     if cutlass.const_expr(spec.is_bounds):
         if _any_differ(outputs):  # seldom, as most sums lose no bit
-            results = [
-                _checked(spec, results[index], outputs[index], target) for index in range(len(outputs))
-            ]
+            results = [_checked(spec, *pair, target) for pair in zip(results, outputs, strict=True)]
     return results
 
 
@@ -73,7 +72,7 @@ def _checked(spec: KernelSpec, result: Result, bounds: Bounds, target: Target) -
             undecided |= own != other
     first, *others = result.bits
     if spec.fallback is None:
-        first = first.dtype(select_(undecided, _mark(spec), first))
+        first = where(undecided, _mark(spec), first)
     return Result([first, *others], result.auxiliaries, undecided)
 
 
@@ -134,12 +133,7 @@ def _result_pointer(spec: KernelSpec, target: Target, output: Int64) -> cute.Poi
 
 @cute.jit
 def _store_vector(
-    spec: Constexpr[KernelSpec],
-    scalars: list[list[Any]],
-    target: Target,
-    output: Int64,
-    stride: Int64,
-    alignment: Constexpr[int],
+    spec: KernelSpec, scalars: list[list[Any]], target: Target, output: Int64, stride: Int64, alignment: int
 ) -> None:
     address = _result_pointer(spec, target, output).toint()
     if (stride == 1) & ((address & (alignment - 1)) == 0):

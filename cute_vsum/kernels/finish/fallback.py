@@ -6,11 +6,12 @@ makes the last split start over too and take all of that in.
 """
 
 from collections.abc import Callable
-from operator import add
+from functools import reduce
+from operator import add, and_
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Constexpr, Float64, Int32, Int64, cute
+from cutlass import Boolean, Float64, Int32, Int64, cute
 
 from cute_vsum.kernels.accumulate import registers, superaccumulator
 from cute_vsum.kernels.accumulate.registers import State, Sums
@@ -42,7 +43,7 @@ def sum_tile(spec: KernelSpec, accumulate: Accumulate, work: Work) -> None:
 
 
 @cute.jit
-def _sum_alone(spec: Constexpr[KernelSpec], accumulate: Constexpr[Accumulate], work: Work) -> None:
+def _sum_alone(spec: KernelSpec, accumulate: Accumulate, work: Work) -> None:
     """A warp starts over by itself, one of its threads' outputs at a time."""
     views, target, place, walk = work
     state = accumulate(spec, target, place, walk)
@@ -63,7 +64,7 @@ def _sum_item(spec: KernelSpec, accumulate: Accumulate, work: Work, item: Int64)
 
 
 @cute.jit
-def _sum_together(spec: Constexpr[KernelSpec], accumulate: Constexpr[Accumulate], work: Work) -> None:
+def _sum_together(spec: KernelSpec, accumulate: Accumulate, work: Work) -> None:
     (views, target, place, walk), exact = work, spec.with_fallback()
     sums, seat = _own_sums(spec, accumulate(spec, target, place, walk), place, views)
     is_last = place.split == place.splits - 1
@@ -99,7 +100,7 @@ def _sum_together(spec: Constexpr[KernelSpec], accumulate: Constexpr[Accumulate]
 
 
 @cute.jit
-def _close(spec: Constexpr[KernelSpec], sums: Sums, workspace: Int64, seat: Place) -> None:
+def _close(spec: KernelSpec, sums: Sums, workspace: Int64, seat: Place) -> None:
     if seat.split == seat.splits - 1:
         partials.clear_collected(spec, workspace, seat)
     elif seat.active & (seat.member == 0):
@@ -113,14 +114,11 @@ def _own_sums(spec: KernelSpec, state: State, place: Place, views: Views) -> tup
 
 
 def _is_lossless(spec: KernelSpec, sums: Sums) -> Boolean:
-    lossless = Boolean(True)
-    for low, high in registers.bounds(spec, sums):
-        lossless &= high - low == 0  # and finite
-    return lossless
+    return reduce(and_, (high - low == 0 for low, high in registers.bounds(spec, sums)))  # and finite
 
 
 @cute.jit
-def _take_partials(spec: Constexpr[KernelSpec], column: Column, workspace: Int64, place: Place) -> None:
+def _take_partials(spec: KernelSpec, column: Column, workspace: Int64, place: Place) -> None:
     if cutlass.const_expr(spec.with_fallback().accumulator.joins_lossless):  # no other sum is split
         exact = spec.with_fallback()
         if place.active:
@@ -136,7 +134,7 @@ def _add_lossless(exact: KernelSpec, column: Column, bounds: list[tuple[Any, ...
 
 
 @cute.jit
-def _take_shared_total(exact: Constexpr[KernelSpec], column: Column, workspace: Int64, place: Place) -> None:
+def _take_shared_total(exact: KernelSpec, column: Column, workspace: Int64, place: Place) -> None:
     words = partials.shared_total(exact, workspace, place)[1]
     if place.active:
         for row in cutlass.range(place.member, exact.partial_words, place.members, unroll=1):

@@ -8,15 +8,18 @@ ends whatever else is running. A collector that started early would be a little 
 deadlock against a kernel of higher priority that needs every SM.
 """
 
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import cutlass
-from cutlass import Boolean, Constexpr, Float32, Float64, Int32, Int64, Uint32, cute
+from cutlass import Boolean, Float32, Float64, Int32, Int64, Uint32, cute
 
 from cute_vsum.kernels.accumulate import registers
 from cute_vsum.kernels.accumulate.registers import Sums
 from cute_vsum.kernels.load.place import Place
 from cute_vsum.kernels.primitives import control, memory
+from cute_vsum.kernels.primitives.arithmetic import where
 from cute_vsum.plan.spec import FIRST_PARTIAL_WORD, KernelSpec
 
 # In flight in each of a collector's threads.
@@ -32,9 +35,7 @@ def publish(spec: KernelSpec, sums: Sums, workspace: Int64, place: Place) -> Non
 
 
 @cute.jit
-def collect(
-    spec: Constexpr[KernelSpec], sums: Sums, workspace: Int64, place: Place, first: Int32, end: Int32
-) -> Sums:
+def collect(spec: KernelSpec, sums: Sums, workspace: Int64, place: Place, first: Int32, end: Int32) -> Sums:
     """Add a range of splits' partials, dealt to the members. Clear them, unless a fallback may want them."""
     while first < end:
         partials = [_poll(spec, *slot) for slot in _batch(spec, workspace, place, first, end)]
@@ -54,7 +55,7 @@ def read(spec: KernelSpec, workspace: Int64, place: Place, split: Int32) -> Sums
 
 
 @cute.jit
-def clear_collected(spec: Constexpr[KernelSpec], workspace: Int64, place: Place) -> None:
+def clear_collected(spec: KernelSpec, workspace: Int64, place: Place) -> None:
     if place.active:
         for split in cutlass.range(place.member, place.split, place.members, unroll=1):
             _clear(spec, _slot(spec, workspace, place, split))
@@ -62,9 +63,8 @@ def clear_collected(spec: Constexpr[KernelSpec], workspace: Int64, place: Place)
 
 def shared_total(spec: KernelSpec, workspace: Int64, place: Place) -> tuple[cute.Pointer, cute.Pointer]:
     """Where all splits add into one place: return the tile's ticket and the team's words."""
-    ticket = memory.pointer(Int64, workspace) + (
-        FIRST_PARTIAL_WORD + place.tile * (place.teams * spec.partial_words + 1)
-    )
+    words = place.teams * spec.partial_words + 1
+    ticket = memory.pointer(Int64, workspace) + (FIRST_PARTIAL_WORD + place.tile * words)
     return ticket, ticket + (1 + place.team * spec.partial_words)
 
 
@@ -96,7 +96,7 @@ def _batch(
     spec: KernelSpec, workspace: Int64, place: Place, first: Int32, end: Int32
 ) -> list[tuple[cute.Pointer, Boolean]]:
     """Return the slots that a member polls at once, and whether each exists."""
-    left = Int32(cutlass.select_(place.active, end - first - place.member, Int32(0)))
+    left = where(place.active, end - first - place.member, 0)
     slot, slots = _slot(spec, workspace, place, first + place.member), []
     for _ in range(max(POLLED_WORDS[spec.mapping] // spec.partial_words, 1)):
         slots.append((slot, left > 0))
@@ -105,9 +105,7 @@ def _batch(
 
 
 @cute.jit
-def _clear_batch(
-    spec: Constexpr[KernelSpec], workspace: Int64, place: Place, first: Int32, end: Int32
-) -> None:
+def _clear_batch(spec: KernelSpec, workspace: Int64, place: Place, first: Int32, end: Int32) -> None:
     slots = _batch(spec, workspace, place, control.opaque(first), end)  # kept from the poll, they would spill
     for index in cutlass.range_constexpr(len(slots)):
         slot, present = slots[index]
@@ -144,11 +142,7 @@ def _poll(spec: KernelSpec, slot: cute.Pointer, present: Boolean) -> list[Int64]
 
 
 def _any_missing(partials: list[list[Int64]]) -> Boolean:
-    missing = Boolean(False)
-    for words in partials:
-        for word in words:
-            missing |= word == 0
-    return missing
+    return reduce(or_, (word == 0 for words in partials for word in words))
 
 
 def _clear(spec: KernelSpec, slot: cute.Pointer) -> None:

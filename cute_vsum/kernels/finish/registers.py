@@ -7,7 +7,7 @@ In a single pass the last split collects the others' partials. In a long grid so
 from typing import Any
 
 import cutlass
-from cutlass import Boolean, Constexpr, Int32, cute
+from cutlass import Boolean, Int32, cute
 
 from cute_vsum.kernels.accumulate import registers
 from cute_vsum.kernels.accumulate.registers import State, Sums
@@ -28,7 +28,7 @@ def finish_tile(spec: KernelSpec, state: State, target: Target, place: Place, ge
 
 
 @cute.jit
-def finish_partials(spec: Constexpr[KernelSpec], target: Target, place: Place) -> None:
+def finish_partials(spec: KernelSpec, target: Target, place: Place) -> None:
     """The second of two passes."""
     sums = partials.collect(spec, registers.zero(spec), target.workspace, place, Int32(0), place.splits)
     sums = team.team_sum(spec, sums, place)
@@ -46,22 +46,16 @@ def results(spec: KernelSpec, state: State, target: Target) -> list[Result]:
 
 
 @cute.jit
-def finish_alone(
-    spec: Constexpr[KernelSpec], state: State, target: Target, place: Place, views: Views
-) -> Boolean:
+def finish_alone(spec: KernelSpec, state: State, target: Target, place: Place, views: Views) -> Boolean:
     """Store a thread's own results, and tell whether bounds left any undecided."""
-    undecided = Boolean(False)
+    undecided, stride = Boolean(False), views.item_strides[-1]
     if place.active:
-        undecided = epilogue.store(
-            spec, results(spec, state, target), target, place.output, views.item_strides[-1]
-        )
+        undecided = epilogue.store(spec, results(spec, state, target), target, place.output, stride)
     return undecided
 
 
 @cute.jit
-def _finish_columns(
-    spec: Constexpr[KernelSpec], state: State, target: Target, place: Place, views: Views
-) -> None:
+def _finish_columns(spec: KernelSpec, state: State, target: Target, place: Place, views: Views) -> None:
     cells = columns.put_down(spec, state, place)
     first = Int32(0)
     while first < place.teams * spec.width:
@@ -71,7 +65,7 @@ def _finish_columns(
 
 
 @cute.jit
-def _finish_output(spec: Constexpr[KernelSpec], sums: Sums, target: Target, place: Place) -> None:
+def _finish_output(spec: KernelSpec, sums: Sums, target: Target, place: Place) -> None:
     later_splits = place.splits - 1 - place.split
     single_pass = Boolean(spec.finish == "single_pass")
     if single_pass & ((later_splits & (RELAY_SPLITS - 1)) == 0):

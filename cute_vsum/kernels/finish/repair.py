@@ -15,9 +15,8 @@ def ask(workspace: Int64, undecided: Boolean) -> None:
 
 
 def is_asked(workspace: Int64) -> Boolean:
-    return (
-        memory.load_coherent(memory.pointer(Int64, workspace) + UNDECIDED_WORD, Boolean(True), Int64(0)) != 0
-    )
+    flag = memory.pointer(Int64, workspace) + UNDECIDED_WORD
+    return memory.load_coherent(flag, Boolean(True), Int64(0)) != 0
 
 
 @cute.jit

@@ -1,17 +1,16 @@
 """The epilogue that leaves a total unrounded, in an exact state."""
 
 import cutlass
-from cutlass import Constexpr, Int32, Int64, cute, select_
+from cutlass import Int32, Int64, cute
 
 from cute_vsum.kernels.primitives import limbs
+from cute_vsum.kernels.primitives.arithmetic import where
 from cute_vsum.plan.spec import WARP_THREADS, KernelSpec
 from cute_vsum.plan.superaccumulator import LIMBS, NEGATIVE_INFINITY, POSITIVE_INFINITY
 
 
 @cute.jit
-def add_to_state(
-    spec: Constexpr[KernelSpec], total: cute.Pointer, state: cute.Pointer, thread: Int32
-) -> None:
+def add_to_state(spec: KernelSpec, total: cute.Pointer, state: cute.Pointer, thread: Int32) -> None:
     """The first warp does it: every word is read before any is written."""
     if thread < WARP_THREADS:
         indices = [thread + first for first in range(0, NEGATIVE_INFINITY + 1, WARP_THREADS)]
@@ -23,12 +22,12 @@ def add_to_state(
 
 
 @cute.jit
-def _new_word(spec: Constexpr[KernelSpec], total: cute.Pointer, state: cute.Pointer, index: Int32) -> Int64:
+def _new_word(spec: KernelSpec, total: cute.Pointer, state: cute.Pointer, index: Int32) -> Int64:
     """Each limb's carry goes one step up, which keeps every limb but the top below 2**33."""
     word = Int64(0)
     if index < LIMBS:
         own = _summed_limb(spec, total, state, index)
-        word = Int64(select_(index == LIMBS - 1, own, limbs.split(own)[0]))
+        word = where(index == LIMBS - 1, own, limbs.split(own)[0])
         if index > 0:
             word += limbs.split(_summed_limb(spec, total, state, index - 1))[1]
     elif index <= NEGATIVE_INFINITY:
@@ -38,10 +37,8 @@ def _new_word(spec: Constexpr[KernelSpec], total: cute.Pointer, state: cute.Poin
 
 
 @cute.jit
-def _summed_limb(spec: Constexpr[KernelSpec], total: cute.Pointer, state: cute.Pointer, limb: Int32) -> Int64:
-    value = state[limb]
+def _summed_limb(spec: KernelSpec, total: cute.Pointer, state: cute.Pointer, limb: Int32) -> Int64:
+    value, sign = state[limb], 1 - 2 * spec.problem.negated_channels[0]
     if (limb >= spec.limbs.start) & (limb < spec.limbs.stop):
-        value += total[(limb - spec.limbs.start) * spec.max_threads] * (
-            1 - 2 * spec.problem.negated_channels[0]
-        )
+        value += total[(limb - spec.limbs.start) * spec.max_threads] * sign
     return value

@@ -7,7 +7,7 @@ which is zero before and after.
 from typing import Any
 
 import cutlass
-from cutlass import Boolean, Constexpr, Int32, Int64, Uint32, cute, select_
+from cutlass import Boolean, Int32, Int64, Uint32, cute
 
 from cute_vsum.kernels.accumulate import superaccumulator
 from cute_vsum.kernels.accumulate.superaccumulator import Column
@@ -16,6 +16,7 @@ from cute_vsum.kernels.finish.epilogue import Result, Target
 from cute_vsum.kernels.load import dense
 from cute_vsum.kernels.load.place import Place
 from cute_vsum.kernels.primitives import control, limbs, memory
+from cute_vsum.kernels.primitives.arithmetic import where
 from cute_vsum.plan.spec import COUNTED_SPLITS, NEXT_CHUNK_WORD, KernelSpec
 
 LOG_COLUMNS_PER_THREAD = 4  # when a team adds up its columns
@@ -30,7 +31,7 @@ def finish_tile(spec: KernelSpec, column: Column, target: Target, place: Place, 
 
 
 @cute.jit
-def _finish_together(spec: Constexpr[KernelSpec], column: Column, target: Target, place: Place) -> None:
+def _finish_together(spec: KernelSpec, column: Column, target: Target, place: Place) -> None:
     total = team_total(spec, column, place)
     if cutlass.const_expr(spec.finish == "two_pass"):
         deposit(spec, total, target.workspace, place)
@@ -43,7 +44,7 @@ def _finish_together(spec: Constexpr[KernelSpec], column: Column, target: Target
 
 
 @cute.jit
-def team_total(spec: Constexpr[KernelSpec], column: Column, place: Place) -> cute.Pointer:
+def team_total(spec: KernelSpec, column: Column, place: Place) -> cute.Pointer:
     """Every thread of the block must call this."""
     cells = column.cells + -place.thread
     cute.arch.sync_threads()
@@ -66,7 +67,7 @@ def _column(spec: KernelSpec, place: Place, team: Int32, member: Int32) -> Int32
 
 
 @cute.jit
-def _add_columns(spec: Constexpr[KernelSpec], cells: cute.Pointer, place: Place) -> None:
+def _add_columns(spec: KernelSpec, cells: cute.Pointer, place: Place) -> None:
     """Crews of neighbouring threads each add one row of a team's columns. The members are a power of two."""
     columns = cutlass.min(place.members, 2**LOG_COLUMNS_PER_THREAD)
     crew_size = cutlass.max(place.members >> LOG_COLUMNS_PER_THREAD, 1)
@@ -91,7 +92,7 @@ def _add_columns(spec: Constexpr[KernelSpec], cells: cute.Pointer, place: Place)
 
 def _own_rows(spec: KernelSpec, place: Place) -> Int32:
     """Return the first of the rows that this member carries to and from the workspace."""
-    return Int32(select_(place.active, place.member, Int32(spec.partial_words)))
+    return where(place.active, place.member, spec.partial_words)
 
 
 def _meet(spec: KernelSpec, total: cute.Pointer, workspace: Int64, place: Place) -> Boolean:
@@ -102,15 +103,13 @@ def _meet(spec: KernelSpec, total: cute.Pointer, workspace: Int64, place: Place)
 
 
 @cute.jit
-def _reset_claims(spec: Constexpr[KernelSpec], workspace: Int64, wanted: Boolean) -> None:
+def _reset_claims(spec: KernelSpec, workspace: Int64, wanted: Boolean) -> None:
     if Boolean(dense.may_claim(spec)) & wanted:
         memory.pointer(Int64, workspace)[NEXT_CHUNK_WORD] = Int64(0)
 
 
 @cute.jit
-def _meet_by_count(
-    spec: Constexpr[KernelSpec], total: cute.Pointer, workspace: Int64, place: Place
-) -> Boolean:
+def _meet_by_count(spec: KernelSpec, total: cute.Pointer, workspace: Int64, place: Place) -> Boolean:
     """Each word counts the splits that have added to it, so the last split needs no fence and no ticket."""
     words = partials.shared_total(spec, workspace, place)[1]
     is_last = place.split == place.splits - 1
@@ -128,7 +127,7 @@ def _meet_by_count(
 
 
 @cute.jit
-def _after_one_carry(spec: Constexpr[KernelSpec], total: cute.Pointer, row: Int32) -> Int64:
+def _after_one_carry(spec: KernelSpec, total: cute.Pointer, row: Int32) -> Int64:
     """Return a word of the total in 32 bits and a little."""
     word = limbs.split(total[row * spec.max_threads])[0]
     limb = Int32(Uint32(row) % Uint32(spec.channel_words))
@@ -138,9 +137,7 @@ def _after_one_carry(spec: Constexpr[KernelSpec], total: cute.Pointer, row: Int3
 
 
 @cute.jit
-def _meet_by_ticket(
-    spec: Constexpr[KernelSpec], total: cute.Pointer, workspace: Int64, place: Place
-) -> Boolean:
+def _meet_by_ticket(spec: KernelSpec, total: cute.Pointer, workspace: Int64, place: Place) -> Boolean:
     deposit(spec, total, workspace, place)
     cute.arch.sync_threads()
     is_last = Boolean(False)
@@ -153,7 +150,7 @@ def _meet_by_ticket(
 
 
 @cute.jit
-def deposit(spec: Constexpr[KernelSpec], total: cute.Pointer, workspace: Int64, place: Place) -> None:
+def deposit(spec: KernelSpec, total: cute.Pointer, workspace: Int64, place: Place) -> None:
     for row in cutlass.range(_own_rows(spec, place), spec.partial_words, place.members, unroll=1):
         word = total[row * spec.max_threads]
         if word != 0:
@@ -161,14 +158,14 @@ def deposit(spec: Constexpr[KernelSpec], total: cute.Pointer, workspace: Int64, 
 
 
 @cute.jit
-def withdraw(spec: Constexpr[KernelSpec], total: cute.Pointer, workspace: Int64, place: Place) -> None:
+def withdraw(spec: KernelSpec, total: cute.Pointer, workspace: Int64, place: Place) -> None:
     for row in cutlass.range(_own_rows(spec, place), spec.partial_words, place.members, unroll=1):
         total[row * spec.max_threads] = memory.take(partials.shared_total(spec, workspace, place)[1] + row)
     cute.arch.sync_threads()
 
 
 @cute.jit
-def deliver(spec: Constexpr[KernelSpec], total: cute.Pointer, target: Target, place: Place) -> None:
+def deliver(spec: KernelSpec, total: cute.Pointer, target: Target, place: Place) -> None:
     if cutlass.const_expr(not spec.problem.epilogue.rounds):
         # There is one output, in the first column.
         first_column = total + -_column(spec, place, place.team, Int32(0))

@@ -3,7 +3,7 @@
 from typing import Any
 
 import cutlass
-from cutlass import Constexpr, Float64, Int32, cute
+from cutlass import Float64, Int32, cute
 
 from cute_vsum.kernels.accumulate import registers
 from cute_vsum.kernels.accumulate.registers import Sums
@@ -18,7 +18,7 @@ ZERO, ONE = "0d0000000000000000", "0d3FF0000000000000"
 
 
 @cute.jit
-def team_sum(spec: Constexpr[KernelSpec], sums: Sums, place: Place) -> Sums:
+def team_sum(spec: KernelSpec, sums: Sums, place: Place) -> Sums:
     """The whole block must call this. The members are neighbours, and whole warps or a power of two."""
     cute.arch.sync_warp()
     if cutlass.const_expr(spec.mapping == "columns"):
@@ -44,7 +44,7 @@ def read(spec: KernelSpec, cells: cute.Pointer, stride: int) -> Sums:
 
 
 @cute.jit
-def _within_warp(spec: Constexpr[KernelSpec], sums: Sums, members: Int32) -> Sums:
+def _within_warp(spec: KernelSpec, sums: Sums, members: Int32) -> Sums:
     distance = members >> 1
     while distance > 0:
         sums = _add_neighbour(spec, sums, distance)
@@ -82,7 +82,7 @@ def _matrix_product(left: str, right: str, value: Float64, rounding: str) -> tup
 
 
 @cute.jit
-def _across_warps(spec: Constexpr[KernelSpec], sums: Sums, place: Place) -> Sums:
+def _across_warps(spec: KernelSpec, sums: Sums, place: Place) -> Sums:
     """Shared memory: the sums of each warp."""
     cells = memory.shared_array(registers.word_type(spec), len(sums) * WARP_THREADS)
     warp = place.thread >> 5

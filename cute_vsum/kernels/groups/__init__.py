@@ -1,1 +1,1 @@
-"""Sums by groups. They share the terms, the accumulators and the sinks with every other sum."""
+"""Sums by groups. They share the terms, the accumulators and the epilogues with every other sum."""

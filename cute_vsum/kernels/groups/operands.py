@@ -2,13 +2,14 @@
 
 from typing import Any, NamedTuple
 
-from cutlass import Boolean, Int32, Int64, select_
+from cutlass import Boolean, Int64
 
 from cute_vsum.ir.dtypes import TYPES
 from cute_vsum.kernels.load import axes, vectors
 from cute_vsum.kernels.load.axes import Axes
 from cute_vsum.kernels.load.vectors import Addresses, Vector
 from cute_vsum.kernels.primitives import elements, memory
+from cute_vsum.kernels.primitives.arithmetic import where
 from cute_vsum.plan.arguments import Arguments
 from cute_vsum.plan.spec import KernelSpec
 
@@ -53,9 +54,7 @@ def read(spec: KernelSpec, operands: Operands, addresses: Addresses, present: Bo
     return vectors.read(spec, addresses, operands.item_strides, present, True)
 
 
-def load_label(
-    spec: KernelSpec, labels: Int64, stride: Int64, position: Any, present: Boolean
-) -> Int32 | Int64:
+def load_label(spec: KernelSpec, labels: Int64, stride: Int64, position: Any, present: Boolean) -> Any:
     (offset,) = axes.times(position, (stride,))
     words = memory.load_words(labels + offset, TYPES[spec.labels].size, present, spec.mapping == "scatter")
     return elements.decode(spec.labels, words, 1, spec.arch)[0]
@@ -64,5 +63,5 @@ def load_label(
 def group_of(spec: KernelSpec, label: Any, groups: Any) -> Any:
     """Apply `spec.negatives` to an entry of an index. Both numbers have one type."""
     if spec.negatives == "wrapped":
-        label = label.dtype(select_(label < 0, label + groups, label))
-    return label if spec.negatives == "skipped" else label.dtype(select_(label < 0, groups, label))
+        label = where(label < 0, label + groups, label)
+    return label if spec.negatives == "skipped" else where(label < 0, groups, label)

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Constexpr, Int32, Int64, Uint64, cute, select_
+from cutlass import Boolean, Constexpr, Int32, Int64, Uint64, cute
 
 from cute_vsum.kernels.accumulate import superaccumulator, terms
 from cute_vsum.kernels.finish import epilogue
@@ -15,7 +15,7 @@ from cute_vsum.kernels.groups.table import Table, Used
 from cute_vsum.kernels.load import axes
 from cute_vsum.kernels.load.vectors import Addresses, Vector
 from cute_vsum.kernels.primitives import control
-from cute_vsum.kernels.primitives.arithmetic import Divisor, divide_with_remainder, divisor_of
+from cute_vsum.kernels.primitives.arithmetic import Divisor, divide_with_remainder, divisor_of, where
 from cute_vsum.kernels.start import start
 from cute_vsum.plan.accumulators import SPARE_PLANES
 from cute_vsum.plan.arguments import Arguments
@@ -39,7 +39,7 @@ class Scatter(NamedTuple):
 
 
 @cute.jit
-def launch_scatter(spec: Constexpr[KernelSpec], given: Arguments) -> None:
+def launch_scatter(spec: KernelSpec, given: Arguments) -> None:
     job, rows = _describe(spec, given)
     for turn in cutlass.range(Int32(given.sizes.rounds), unroll=1):
         _launch_round(spec, job._replace(totals=job.totals._replace(is_second_round=turn > 0)), rows, given)
@@ -47,7 +47,7 @@ def launch_scatter(spec: Constexpr[KernelSpec], given: Arguments) -> None:
 
 
 @cute.jit
-def _launch_round(spec: Constexpr[KernelSpec], job: Scatter, rows: Int64, given: Arguments) -> None:
+def _launch_round(spec: KernelSpec, job: Scatter, rows: Int64, given: Arguments) -> None:
     clearers = cutlass.min(ceil_div(given.sizes.table_words, spec.max_threads), given.tile.blocks)
     start(spec, clear_kernel, (job.totals,), clearers, spec.max_threads, given.stream, dependent=True)
     first, blocks = Int64(0), job.tiles.value * Int64(job.splits)
@@ -82,7 +82,7 @@ def scatter_kernel(spec: Constexpr[KernelSpec], job: Scatter, first: Int64, end:
     index = axes.index_type(spec)
     column = index(tile) * index(job.lanes.value) + index(lane)
     addresses, _ = operands.column_at(job.operands, column)
-    row = Int64(select_(slot < job.slots, first + Int64(split * spec.loads * job.slots + slot), end))
+    row = where(slot < job.slots, first + Int64(split * spec.loads * job.slots + slot), end)
     used, is_sound = Used(Int32(0), Int32(0)), Boolean(True)
     while cute.arch.vote_any_sync(row < end):  # the vote also keeps the warp together
         batch = _read_batch(spec, job, addresses, column, row, end)
@@ -90,11 +90,8 @@ def scatter_kernel(spec: Constexpr[KernelSpec], job: Scatter, first: Int64, end:
             group, vector = batch[load]
             is_sound &= group < job.groups
             output = group * job.padded_width.value + Int64(column) - job.first_output
-            if (
-                vector.present
-                & (Uint64(group) < Uint64(job.groups))
-                & (Uint64(output) < Uint64(job.totals.pitch))
-            ):
+            has_group = vector.present & (Uint64(group) < Uint64(job.groups))
+            if has_group & (Uint64(output) < Uint64(job.totals.pitch)):
                 used = _add_channels(spec, job.totals, cache, Int32(output), vector, used)
         row += Int64(job.splits * spec.loads * job.slots)
     table.flush_cache(spec, job.totals, cache, used)
@@ -114,9 +111,8 @@ def carry_kernel(spec: Constexpr[KernelSpec], job: Scatter) -> None:
 def round_table_kernel(spec: Constexpr[KernelSpec], job: Scatter, target: Target) -> None:
     control.wait_for_earlier_launch(spec.arch)
     own = _own_output(spec)
-    group, column = divide_with_remainder(
-        axes.index_type(spec)(job.first_output + Int64(own)), job.padded_width
-    )
+    place = axes.index_type(spec)(job.first_output + Int64(own))
+    group, column = divide_with_remainder(place, job.padded_width)
     if (own < job.totals.pitch) & (column < job.operands.vectors):
         output = operands.column_at(job.operands, column)[1] + Int64(group) * job.operands.group_stride
         epilogue.store(spec, _results(spec, job.totals, own, target), target, output)
@@ -151,7 +147,7 @@ def _read_batch(
     ]
     cute.arch.sync_warp()  # as in `vectors.add_batch`
     named = (operands.group_of(spec, Int64(label), job.groups) for label in labels)
-    groups = (Int64(select_(row < end, group, Int64(-1))) for row, group in zip(rows, named, strict=True))
+    groups = (where(row < end, group, -1) for row, group in zip(rows, named, strict=True))
     return list(zip(groups, vectors, strict=True))
 
 
@@ -159,7 +155,7 @@ def _add_channels(
     spec: KernelSpec, totals: Table, cache: cute.Pointer, output: Int32, vector: Vector, used: Used
 ) -> Used:
     for channel, (product,) in enumerate(terms.products(spec, vector)[0]):
-        used = table.add(spec, totals, cache, output, channel, product, used)
+        used = table.add(spec, totals, cache, output + channel * totals.pitch, product, used)
     return used
 
 
@@ -170,9 +166,7 @@ def _own_output(spec: KernelSpec) -> Int32:
 def _results(spec: KernelSpec, totals: Table, own: Int32, target: Target) -> list[epilogue.Result]:
     outputs = [own + channel * totals.pitch for channel in range(spec.problem.channels)]
     if not spec.has_cells:
-        return epilogue.results_of_bounds(
-            spec, [[(table.read_integer(spec, totals, output),) for output in outputs]], target
-        )
+        return [epilogue.result_of(spec, [table.read_integer(spec, totals, own) for own in outputs], target)]
     cells = superaccumulator.allocate(spec) + cute.arch.thread_idx()[0]
     for channel, output in enumerate(outputs):
         table.read_limbs(spec, totals, output, cells + channel * spec.channel_words * spec.max_threads)

@@ -7,7 +7,7 @@ warp waits for another, and none reads more than a few nodes' worth, however lon
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Constexpr, Float64, Int32, Int64, Uint32, cute, select_
+from cutlass import Boolean, Constexpr, Float64, Int32, Int64, Uint32, cute
 
 from cute_vsum.kernels.accumulate import registers
 from cute_vsum.kernels.accumulation import accumulation
@@ -17,7 +17,7 @@ from cute_vsum.kernels.groups import operands, stretch
 from cute_vsum.kernels.groups.stretch import Team, Tree
 from cute_vsum.kernels.load import axes
 from cute_vsum.kernels.primitives import control
-from cute_vsum.kernels.primitives.arithmetic import Divisor, divide_with_remainder, divisor_of
+from cute_vsum.kernels.primitives.arithmetic import Divisor, divide_with_remainder, divisor_of, where
 from cute_vsum.kernels.start import start
 from cute_vsum.plan.arguments import Arguments
 from cute_vsum.plan.grids import ceil_div
@@ -47,7 +47,7 @@ class Level(NamedTuple):
 
 
 @cute.jit
-def launch_segments(spec: Constexpr[KernelSpec], given: Arguments) -> None:
+def launch_segments(spec: KernelSpec, given: Arguments) -> None:
     tree, deal = _describe(spec, given)
     tile, workspace, for_nodes = given.tile, given.workspace, spec._replace(is_thin=False)
     levels, first_node, log_span = Int32(0), Int64(0), tile.log_leaf
@@ -129,9 +129,7 @@ def _simplified(spec: KernelSpec, deal: Deal) -> Deal:
 
 
 @cute.jit
-def _run_tasks(
-    spec: Constexpr[KernelSpec], run: Constexpr[Any], tree: Tree, deal: Deal, argument: Any
-) -> None:
+def _run_tasks(spec: KernelSpec, run: Any, tree: Tree, deal: Deal, argument: Any) -> None:
     index, warps = axes.index_type(spec), spec.max_threads // WARP_THREADS
     task = index(cute.arch.block_idx()[0]) * warps + index(cute.arch.warp_idx())
     if cutlass.const_expr(spec.takes_turns):
@@ -143,12 +141,12 @@ def _run_tasks(
 
 
 @cute.jit
-def _sum_node(spec: Constexpr[KernelSpec], tree: Tree, deal: Deal, level: Level, task: Any) -> None:
+def _sum_node(spec: KernelSpec, tree: Tree, deal: Deal, level: Level, task: Any) -> None:
     node, tile = divide_with_remainder(task, deal.tiles)
     begin, end = node << node.dtype(level.log_span), (node + 1) << node.dtype(level.log_span)
     if _is_within_a_group(spec, tree, deal, Int64(begin), Int64(end)):
         team, exists, _ = _team(tree, deal, tile, LOG_WARP_THREADS - deal.log_lanes)
-        state = stretch.team_total(spec, tree, team, begin, end.dtype(select_(exists, end, begin)))
+        state = stretch.team_total(spec, tree, team, begin, where(exists, end, begin))
         if exists & (team.member == 0):
             words = stretch.node_words(spec, tree, level.first_node + Int64(node), team.column)
             accumulation(spec).store_node(spec, state, words, Int64(tree.operands.vectors))
@@ -168,9 +166,7 @@ def _team(tree: Tree, deal: Deal, tile: Any, log_members: Int32) -> tuple[Team, 
 
 
 @cute.jit
-def _is_within_a_group(
-    spec: Constexpr[KernelSpec], tree: Tree, deal: Deal, begin: Int64, end: Int64
-) -> Boolean:
+def _is_within_a_group(spec: KernelSpec, tree: Tree, deal: Deal, begin: Int64, end: Int64) -> Boolean:
     """The warp narrows the offsets down, 32 ways at a time, until it finds one between the two rows."""
     dtype = deal.groups.dtype
     low, high, lane = dtype(0), deal.groups, dtype(cute.arch.lane_idx())
@@ -188,7 +184,7 @@ def _is_within_a_group(
 
 
 @cute.jit
-def _sum_bundle(spec: Constexpr[KernelSpec], tree: Tree, deal: Deal, target: Target, task: Any) -> None:
+def _sum_bundle(spec: KernelSpec, tree: Tree, deal: Deal, target: Target, task: Any) -> None:
     """Each team sums its own group if that is short. Then the whole warp takes the long ones in turn."""
     bundle, tile = divide_with_remainder(task, deal.tiles)
     log_team_lanes = deal.log_lanes + deal.log_members
@@ -199,7 +195,7 @@ def _sum_bundle(spec: Constexpr[KernelSpec], tree: Tree, deal: Deal, target: Tar
     while is_open:
         group = first_group + bundle.dtype(own)
         begin, end, is_sound = _rows_of(spec, tree, deal, group, is_sound)
-        put_off |= _sum_group(spec, tree, deal, target, tile, group, begin, end, log_members)
+        put_off |= _sum_group(spec, tree, deal, target, tile, (group, begin, end), log_members)
         is_open = (put_off != 0) & Boolean(spec.finish != "alone")
         own = Int32(cute.arch.popc((put_off - 1) & ~put_off)) >> log_team_lanes
         put_off &= Uint32(Int64(-1) << Int64((own + 1) << log_team_lanes))
@@ -209,25 +205,17 @@ def _sum_bundle(spec: Constexpr[KernelSpec], tree: Tree, deal: Deal, target: Tar
 
 @cute.jit
 def _sum_group(
-    spec: Constexpr[KernelSpec],
-    tree: Tree,
-    deal: Deal,
-    target: Target,
-    tile: Any,
-    group: Any,
-    begin: Any,
-    end: Any,
-    log_members: Int32,
+    spec: KernelSpec, tree: Tree, deal: Deal, target: Target, tile: Any, rows: Any, log_members: Int32
 ) -> Uint32:
-    """Return the lanes whose group is too long for so few members."""
+    """Take a group with its first row and its end. Return the lanes for which it is too long."""
+    group, begin, end = rows
     team, exists, output = _team(tree, deal, tile, log_members)
     output += Int64(group) * tree.operands.group_stride
     is_wanted = exists & (group < deal.groups)
     if cutlass.const_expr(spec.is_repair):
         is_wanted = epilogue.is_marked(spec, epilogue.peek(spec, target, output, is_wanted))
-    is_long = (
-        is_wanted & (end - begin > end.dtype(deal.short_rows)) & (team.members * team.nearest < WARP_THREADS)
-    )
+    is_long = is_wanted & (end - begin > end.dtype(deal.short_rows))
+    is_long &= team.members * team.nearest < WARP_THREADS
     is_wanted &= cutlass.not_(is_long)
     target = target._replace(count=Float64(end - begin))
     if cutlass.const_expr(spec.is_thin and not (spec.has_cells or spec.problem.sums_divisor)):
@@ -236,21 +224,17 @@ def _sum_group(
             _deliver(spec, registers.start(spec), target, output, tree.operands.output_item_stride)
         is_wanted &= begin < end
     if cute.arch.vote_any_sync(is_wanted):
-        state = stretch.team_total(spec, tree, team, begin, end.dtype(select_(is_wanted, end, begin)))
+        state = stretch.team_total(spec, tree, team, begin, where(is_wanted, end, begin))
         if is_wanted & (team.member == 0):
             _deliver(spec, state, target, output, tree.operands.output_item_stride)
     return Uint32(cute.arch.vote_ballot_sync(is_long))
 
 
-def _rows_of(
-    spec: KernelSpec, tree: Tree, deal: Deal, group: Any, is_sound: Boolean
-) -> tuple[Any, Any, Boolean]:
+def _rows_of(spec: KernelSpec, tree: Tree, deal: Deal, group: Any, is_sound: Boolean) -> tuple[Any, ...]:
     """Give no rows once offsets have proved unsound."""
     begin, end = (_offset(spec, tree, cutlass.min(position, deal.groups)) for position in (group, group + 1))
     is_sound &= (begin >= 0) & (begin <= end) & (Int64(end) <= Int64(tree.rows))
-    dtype = tree.rows.dtype
-    begin, end = (dtype(select_(is_sound, dtype(offset), dtype(0))) for offset in (begin, end))
-    return begin, end, is_sound
+    return *(where(is_sound, tree.rows.dtype(offset), 0) for offset in (begin, end)), is_sound
 
 
 def _deliver(spec: KernelSpec, state: Any, target: Target, output: Int64, stride: Int64) -> None:

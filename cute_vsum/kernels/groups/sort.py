@@ -16,6 +16,7 @@ from cute_vsum.ir.dtypes import TYPES
 from cute_vsum.kernels.finish import repair
 from cute_vsum.kernels.groups import operands
 from cute_vsum.kernels.primitives import control, memory
+from cute_vsum.kernels.primitives.arithmetic import where
 from cute_vsum.kernels.start import start
 from cute_vsum.plan.arguments import Arguments
 from cute_vsum.plan.grids import ceil_div
@@ -87,7 +88,7 @@ def sort_kernel(spec: Constexpr[KernelSpec], job: Sort, workspace: Int64) -> Non
 
 
 @cute.jit
-def _sort(spec: Constexpr[KernelSpec], job: Sort) -> None:
+def _sort(spec: KernelSpec, job: Sort) -> None:
     thread, warps = cute.arch.thread_idx()[0], spec.max_threads // WARP_THREADS
     sizes = warps * SORT_BLOCK_BUCKETS, SORT_BLOCK_BUCKETS, 1 + SORT_BLOCK_BUCKETS // WARP_THREADS
     tally = Tally(*[memory.shared_array(Int32, size) for size in sizes])
@@ -105,7 +106,7 @@ def _sort(spec: Constexpr[KernelSpec], job: Sort) -> None:
 
 
 @cute.jit
-def _for_own_rows(spec: Constexpr[KernelSpec], visit: Constexpr[Any], job: Sort, tally: Tally) -> Int32:
+def _for_own_rows(spec: KernelSpec, visit: Any, job: Sort, tally: Tally) -> Int32:
     """Visit this warp's rows in order, and return how many of the thread's belong to earlier blocks."""
     warp, earlier = cute.arch.warp_idx(), Int32(0)
     own = tally._replace(counts=tally.counts + warp * job.buckets)
@@ -146,7 +147,7 @@ def _count(job: Sort, tally: Tally, row: Int32, bucket: Int32, is_own: Boolean) 
 @cute.jit
 def _place(job: Sort, tally: Tally, row: Int32, bucket: Int32, is_own: Boolean) -> None:
     if cute.arch.vote_any_sync(is_own):
-        peers = control.lanes_like(Int32(cutlass.select_(is_own, bucket, Int32(-1))))
+        peers = control.lanes_like(where(is_own, bucket, -1))
         rank, lane = Int32(0), Uint32(cute.arch.lane_idx())
         if is_own:
             rank = tally.counts[bucket] + Int32(cute.arch.popc(peers & ((Uint32(1) << lane) - 1)))
@@ -158,7 +159,7 @@ def _place(job: Sort, tally: Tally, row: Int32, bucket: Int32, is_own: Boolean) 
 
 
 @cute.jit
-def _find_starts(spec: Constexpr[KernelSpec], job: Sort, tally: Tally) -> None:
+def _find_starts(spec: KernelSpec, job: Sort, tally: Tally) -> None:
     """A thread for each bucket. Every thread of the block must call this."""
     bucket, warp, rows = cute.arch.thread_idx()[0], cute.arch.warp_idx(), Int32(0)
     is_bucket = bucket < job.buckets
@@ -186,5 +187,5 @@ def _inclusive_scan(value: Int32) -> Int32:
     lane = cute.arch.lane_idx()
     for distance in (1, 2, 4, 8, 16):
         below = cute.arch.shuffle_sync(value, (lane - distance) & (WARP_THREADS - 1))
-        value += Int32(cutlass.select_(lane >= distance, below, Int32(0)))
+        value += where(lane >= distance, below, 0)
     return value

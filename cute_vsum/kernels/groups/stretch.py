@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Constexpr, Int32, Int64, cute, select_
+from cutlass import Boolean, Int32, Int64, cute
 
 from cute_vsum.kernels.accumulate import nodes, superaccumulator
 from cute_vsum.kernels.accumulation import accumulation
@@ -12,6 +12,7 @@ from cute_vsum.kernels.groups.operands import Operands
 from cute_vsum.kernels.load import axes, vectors
 from cute_vsum.kernels.load.vectors import Addresses, Vector
 from cute_vsum.kernels.primitives import control, memory
+from cute_vsum.kernels.primitives.arithmetic import where
 from cute_vsum.plan.spec import KernelSpec
 
 
@@ -47,23 +48,20 @@ class Cut(NamedTuple):
 
 
 @cute.jit
-def team_total(spec: Constexpr[KernelSpec], tree: Tree, team: Team, begin: Any, end: Any) -> Any:
+def team_total(spec: KernelSpec, tree: Tree, team: Team, begin: Any, end: Any) -> Any:
     """Return the settled sum. The whole warp must call this, and a thread with no work gives no rows."""
     cut = _cut(begin, end, tree.log_leaf, tree.levels > 0)
-    state = accumulation(spec).settle(
-        spec, _add_ends(spec, _add_rows, accumulation(spec).start(spec), tree, team, begin, end, cut)
-    )
+    state = _add_ends(spec, _add_rows, accumulation(spec).start(spec), tree, team, begin, end, cut)
+    state = accumulation(spec).settle(spec, state)
     first_node, level_nodes, level = Int64(0), Int64(tree.rows) >> Int64(tree.log_leaf), Int32(1)
     while cute.arch.vote_any_sync(cut.inner_begin < cut.inner_end):
         control.wait_for_earlier_launch(spec.arch)
         begin, end = cut.inner_begin, cut.inner_end
         cut = _cut(begin, end, tree.log_fan, tree.levels > level)
         state = _add_ends(spec, _add_nodes, state, at_node(spec, tree, first_node), team, begin, end, cut)
-        first_node, level_nodes, level = (
-            first_node + level_nodes,
-            level_nodes >> Int64(tree.log_fan),
-            level + 1,
-        )
+        first_node += level_nodes
+        level_nodes >>= Int64(tree.log_fan)
+        level += 1
     distance = team.nearest
     while distance < team.nearest * team.members:
         state = accumulation(spec).add_neighbour(spec, state, distance)
@@ -86,20 +84,13 @@ def _cut(begin: Any, end: Any, log_span: Int32, has_nodes: Boolean) -> Cut:
     shift = dtype(log_span)
     first, last = (begin + ((dtype(1) << shift) - 1)) >> shift, end >> shift
     is_cut = has_nodes & (first < last)
-    pairs = (first << shift, end), (last << shift, end), (first, dtype(0)), (last, dtype(0))
-    return Cut(*(dtype(select_(is_cut, *pair)) for pair in pairs))
+    pairs = (first << shift, end), (last << shift, end), (first, 0), (last, 0)
+    return Cut(*(where(is_cut, *pair) for pair in pairs))
 
 
 @cute.jit
 def _add_ends(
-    spec: Constexpr[KernelSpec],
-    add: Constexpr[Any],
-    state: Any,
-    tree: Tree,
-    team: Team,
-    begin: Any,
-    end: Any,
-    cut: Cut,
+    spec: KernelSpec, add: Any, state: Any, tree: Tree, team: Team, begin: Any, end: Any, cut: Cut
 ) -> Any:
     count, next_count = Int32(cut.head_end - begin), Int32(end - cut.tail_begin)
     while cute.arch.vote_any_sync((count | next_count) != 0):
@@ -109,14 +100,11 @@ def _add_ends(
 
 
 @cute.jit
-def _add_rows(
-    spec: Constexpr[KernelSpec], state: Any, tree: Tree, team: Team, first: Any, count: Int32
-) -> Any:
+def _add_rows(spec: KernelSpec, state: Any, tree: Tree, team: Team, first: Any, count: Int32) -> Any:
     position, left, batches = first + first.dtype(team.member), count - team.member, Int32(0)
     while cute.arch.vote_any_sync(left > 0):
-        state = vectors.add_batch(
-            spec, accumulation(spec).add, state, _read_batch(spec, tree, team, position, left)
-        )
+        batch = _read_batch(spec, tree, team, position, left)
+        state = vectors.add_batch(spec, accumulation(spec).add, state, batch)
         position += first.dtype(team.members * spec.loads)
         left -= team.members * spec.loads
         if cutlass.const_expr(spec.accumulator.makes_room):
@@ -131,25 +119,20 @@ def _read_batch(spec: KernelSpec, tree: Tree, team: Team, position: Any, left: I
     strides = tree.operands.row_strides
     present = [load * team.members < left for load in range(spec.loads)]
     if spec.mapping == "sorted":  # a row's number is the low half of its word
-        words = [
-            tree.order + 8 * Int64(position) + Int64(8 * load * team.members) for load in range(spec.loads)
-        ]
+        first = tree.order + 8 * Int64(position)
+        words = [first + Int64(8 * load * team.members) for load in range(spec.loads)]
         rows = [memory.load_words(word, 4, flag, False)[0] for word, flag in zip(words, present, strict=True)]
         places = [axes.plus(team.addresses, axes.times(row, strides)) for row in rows]
     else:
-        places, step = (
-            [axes.plus(team.addresses, axes.times(position, strides))],
-            axes.times(team.members, strides),
-        )
+        places = [axes.plus(team.addresses, axes.times(position, strides))]
+        step = axes.times(team.members, strides)
         for _ in range(spec.loads - 1):
             places.append(axes.plus(places[-1], step))
     return [operands.read(spec, tree.operands, *pair) for pair in zip(places, present, strict=True)]
 
 
 @cute.jit
-def _add_nodes(
-    spec: Constexpr[KernelSpec], state: Any, tree: Tree, team: Team, first: Any, count: Int32
-) -> Any:
+def _add_nodes(spec: KernelSpec, state: Any, tree: Tree, team: Team, first: Any, count: Int32) -> Any:
     pitch = Int64(tree.operands.vectors)
     words, left = node_words(spec, tree, first + first.dtype(team.member), team.column), count - team.member
     step = Int64(team.members * spec.node_words) * pitch

@@ -9,11 +9,13 @@ from operator import mul
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32, cute, select_
+from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 
 from cute_vsum.ir import Product
 from cute_vsum.kernels.accumulate import superaccumulator
+from cute_vsum.kernels.accumulate.superaccumulator import Digits
 from cute_vsum.kernels.primitives import control, limbs, memory
+from cute_vsum.kernels.primitives.arithmetic import where
 from cute_vsum.plan import table
 from cute_vsum.plan.spec import KernelSpec
 from cute_vsum.plan.superaccumulator import LIMB_BITS
@@ -41,7 +43,7 @@ class Used(NamedTuple):
 
 
 @cute.jit
-def exit_if_idle(spec: Constexpr[KernelSpec], totals: Table) -> None:
+def exit_if_idle(spec: KernelSpec, totals: Table) -> None:
     """The first round notes in the header the planes of all terms, even of those that it leaves."""
     if totals.is_second_round:
         first, end = _used_planes(spec, totals)
@@ -50,7 +52,7 @@ def exit_if_idle(spec: Constexpr[KernelSpec], totals: Table) -> None:
 
 
 @cute.jit
-def clear(spec: Constexpr[KernelSpec], totals: Table) -> None:
+def clear(spec: KernelSpec, totals: Table) -> None:
     """Zero what this round may write. Every thread of the grid must call this."""
     if totals.is_second_round:
         if _has_flags(totals):
@@ -64,7 +66,7 @@ def clear(spec: Constexpr[KernelSpec], totals: Table) -> None:
 
 
 @cute.jit
-def open_cache(spec: Constexpr[KernelSpec]) -> cute.Pointer:
+def open_cache(spec: KernelSpec) -> cute.Pointer:
     """For each slot its word's place plus one; then all low halves, all high ones, and a `Used`."""
     cache = memory.shared_array(Int32, 3 * SLOTS + 2)
     for cell in cutlass.range(cute.arch.thread_idx()[0], 3 * SLOTS + 2, spec.max_threads):
@@ -74,15 +76,13 @@ def open_cache(spec: Constexpr[KernelSpec]) -> cute.Pointer:
 
 
 @cute.jit
-def flush_cache(spec: Constexpr[KernelSpec], totals: Table, cache: cute.Pointer, used: Used) -> None:
+def flush_cache(spec: KernelSpec, totals: Table, cache: cute.Pointer, used: Used) -> None:
     thread = cute.arch.thread_idx()[0]
     memory.raise_atomically(cache + 3 * SLOTS, used.below_ceiling, "cta")
     memory.raise_atomically(cache + (3 * SLOTS + 1), used.end, "cta")
     cute.arch.sync_threads()
     if thread < 2:
-        memory.raise_atomically(
-            memory.pointer(Int32, totals.address) + thread, cache[3 * SLOTS + thread], "gpu"
-        )
+        memory.raise_atomically(_header(totals) + thread, cache[3 * SLOTS + thread], "gpu")
     for slot in cutlass.range(thread, SLOTS, spec.max_threads, unroll=1):
         value = (Int64(cache[slot + 2 * SLOTS]) << 32) | Int64(Uint32(cache[slot + SLOTS]))
         if value != 0:
@@ -90,30 +90,24 @@ def flush_cache(spec: Constexpr[KernelSpec], totals: Table, cache: cute.Pointer,
 
 
 def add(
-    spec: KernelSpec,
-    totals: Table,
-    cache: cute.Pointer,
-    output: Int32,
-    channel: int,
-    product: Product,
-    used: Used,
+    spec: KernelSpec, totals: Table, cache: cute.Pointer, output: Int32, product: Product, used: Used
 ) -> Used:
     if spec.has_cells:
         digits, special = superaccumulator.FORMS[spec.accumulator].digits(spec, product)
     else:
         digits, special = [(Int32(0), reduce(mul, (factor.widened(Int64) for factor in product)))], Float32(0)
-    return _add_digits(spec, totals, cache, output + channel * totals.pitch, digits, special, used)
+    return _add_digits(spec, totals, cache, output, digits, special, used)
 
 
 @cute.jit
-def pass_carries(spec: Constexpr[KernelSpec], totals: Table, output: Int32) -> None:
+def pass_carries(spec: KernelSpec, totals: Table, output: Int32) -> None:
     """Leave every plane of an output's channel room for as many additions as at first."""
     first, end = _used_planes(spec, totals)
     spacing, carry = table.planes(spec).spacing, Int64(0)
     for plane in cutlass.range(first, end, unroll=1):
         word = _words(totals) + _place(spec, totals, output, plane)
         total = word[0] + carry
-        carry = Int64(select_(plane < end - 1, (total + 2 ** (spacing - 1)) >> spacing, Int64(0)))
+        carry = where(plane < end - 1, (total + 2 ** (spacing - 1)) >> spacing, 0)
         word[0] = total - (carry << spacing)
 
 
@@ -122,7 +116,7 @@ def read_integer(spec: KernelSpec, totals: Table, output: Int32) -> Int64:
 
 
 @cute.jit
-def read_limbs(spec: Constexpr[KernelSpec], totals: Table, output: Int32, cells: cute.Pointer) -> None:
+def read_limbs(spec: KernelSpec, totals: Table, output: Int32, cells: cute.Pointer) -> None:
     """Fill a settled channel of a fixed-point column."""
     flags = Int64(0)
     if _has_flags(totals):
@@ -140,6 +134,10 @@ def read_limbs(spec: Constexpr[KernelSpec], totals: Table, output: Int32, cells:
         cell[spec.max_threads] = cell[spec.max_threads] + (high << shift)  # the top limb has nothing above it
 
 
+def _header(totals: Table) -> cute.Pointer:
+    return memory.pointer(Int32, totals.address)
+
+
 def _words(totals: Table) -> cute.Pointer:
     return memory.pointer(Int64, totals.address) + table.HEADER_WORDS
 
@@ -149,14 +147,12 @@ def _place(spec: KernelSpec, totals: Table, output: Int32, plane: Int32) -> Int3
 
 
 def _used_planes(spec: KernelSpec, totals: Table) -> tuple[Int32, Int32]:
-    header, planes = memory.pointer(Int32, totals.address), table.planes(spec)
-    return PLANE_CEILING - header[0], cutlass.min(
-        header[1] + totals.spare_planes, planes.filled + planes.spare
-    )
+    header, most = _header(totals), table.planes(spec).filled + table.planes(spec).spare
+    return PLANE_CEILING - header[0], cutlass.min(header[1] + totals.spare_planes, most)
 
 
 def _has_flags(totals: Table) -> Boolean:
-    return memory.pointer(Int32, totals.address)[2] != 0
+    return _header(totals)[2] != 0
 
 
 def _is_in_round(totals: Table, plane: Int32) -> Boolean:
@@ -169,7 +165,7 @@ def _clear_planes(spec: KernelSpec, totals: Table, first: Int32, end: Int32) -> 
 
 
 @cute.jit
-def _clear_words(spec: Constexpr[KernelSpec], totals: Table, begin: Int32, end: Int32) -> None:
+def _clear_words(spec: KernelSpec, totals: Table, begin: Int32, end: Int32) -> None:
     own = begin + cute.arch.block_idx()[0] * spec.max_threads + cute.arch.thread_idx()[0]
     for word in cutlass.range(own, end, cute.arch.grid_dim()[0] * spec.max_threads, unroll=1):
         _words(totals)[word] = Int64(0)
@@ -177,11 +173,11 @@ def _clear_words(spec: Constexpr[KernelSpec], totals: Table, begin: Int32, end: 
 
 @cute.jit
 def _add_digits(
-    spec: Constexpr[KernelSpec],
+    spec: KernelSpec,
     totals: Table,
     cache: cute.Pointer,
     output: Int32,
-    digits: list[tuple[Int32, Int64]],
+    digits: Digits,
     special: Any,
     used: Used,
 ) -> Used:
@@ -191,9 +187,7 @@ def _add_digits(
             if value != 0:
                 if _is_in_round(totals, plane):
                     _add_to_word(totals, cache, _place(spec, totals, output, plane), value)
-                used = Used(
-                    cutlass.max(used.below_ceiling, PLANE_CEILING - plane), cutlass.max(used.end, plane + 1)
-                )
+                used = Used(*map(cutlass.max, used, (PLANE_CEILING - plane, plane + 1)))
     else:
         _raise_flags(totals, output, special)
     return used
@@ -203,7 +197,7 @@ def _add_digits(
 def _raise_flags(totals: Table, output: Int32, special: Any) -> None:
     """NaN raises both."""
     halves = memory.pointer(Int32, (_words(totals) + output).toint())
-    memory.store_coherent(memory.pointer(Int32, totals.address) + 2, Int32(1))
+    memory.store_coherent(_header(totals) + 2, Int32(1))
     is_due = _is_in_round(totals, Int32(table.FLAG_PLANE))
     if is_due & cutlass.not_(special < 0):
         memory.store_coherent(halves, Int32(1))
@@ -218,9 +212,7 @@ def _add_to_word(totals: Table, cache: cute.Pointer, word: Int32, value: Int64) 
     if owner == 0:
         owner = cute.arch.atomic_cas(slot, cmp=Int32(0), val=word + 1, sem="relaxed", scope="cta")
     if (owner == 0) | (owner == word + 1):  # shared memory has no 64-bit addition
-        low_before = Uint32(memory.add_in_block(slot + SLOTS, Int32(value)))
-        memory.add_in_block(
-            slot + 2 * SLOTS, Int32(value >> 32) + Int32(low_before + Uint32(value) < low_before)
-        )
+        before = Uint32(memory.add_in_block(slot + SLOTS, Int32(value)))
+        memory.add_in_block(slot + 2 * SLOTS, Int32(value >> 32) + Int32(before + Uint32(value) < before))
     else:
         memory.add_and_go_on(_words(totals) + word, value)

@@ -1,4 +1,7 @@
-"""From a flat index to an offset in each of several views."""
+"""From a flat index to an offset in each of several views.
+
+A CuTe layout would do this, but the DSL cuts its extents to 32 bits, and takes a remainder for each.
+"""
 
 from itertools import pairwise
 from operator import mul

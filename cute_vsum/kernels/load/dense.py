@@ -7,12 +7,13 @@ the end, which is the part that a producer has left in L2.
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Constexpr, Int32, Int64, Uint32, cute, select_
+from cutlass import Boolean, Int32, Int64, Uint32, cute
 
 from cute_vsum.kernels.load import vectors
 from cute_vsum.kernels.load.place import Place, whole_block
 from cute_vsum.kernels.load.vectors import Add, Addresses, Vector
 from cute_vsum.kernels.primitives import memory
+from cute_vsum.kernels.primitives.arithmetic import where
 from cute_vsum.plan import grids
 from cute_vsum.plan.arguments import Arguments
 from cute_vsum.plan.grids import Grid
@@ -99,9 +100,7 @@ def locate_in_list(spec: KernelSpec, directory: Directory, block: Int32) -> tupl
 
 
 @cute.jit
-def add_share(
-    spec: Constexpr[KernelSpec], add: Constexpr[Add], state: Any, share: Share, place: Place, workspace: Int64
-) -> Any:
+def add_share(spec: KernelSpec, add: Add, state: Any, share: Share, place: Place, workspace: Int64) -> Any:
     if share.worker < share.workers:
         if cutlass.const_expr(may_claim(spec)):
             if share.claiming:
@@ -139,14 +138,12 @@ def _find_entry(directory: Directory, block: Int32) -> Int32:
     while high - low > 1:
         middle = (low + high) >> 1
         reached = _first_block(directory, middle) <= block
-        low, high = Int32(select_(reached, middle, low)), Int32(select_(reached, high, middle))
+        low, high = where(reached, middle, low), where(reached, high, middle)
     return low
 
 
 def _advanced(spec: KernelSpec, addresses: Addresses, elements: Int64) -> Addresses:
-    return tuple(
-        address + elements * size for address, size in zip(addresses, spec.operand_bytes, strict=True)
-    )
+    return tuple(own + elements * size for own, size in zip(addresses, spec.operand_bytes, strict=True))
 
 
 def _chunk_items(spec: KernelSpec, place: Place) -> Int64:
@@ -159,21 +156,14 @@ def _read_chunk(
     first = end - _chunk_items(spec, place) + Int64(Uint32(place.member) * spec.items)
     indices = [first + Int64(Uint32(place.members) * (load * spec.items)) for load in range(spec.loads)]
     return [
-        vectors.read(
-            spec, _advanced(spec, stretch.addresses, index), spec.operand_bytes, index >= 0, streaming
-        )
-        for index in indices
+        vectors.read(spec, _advanced(spec, stretch.addresses, at), spec.operand_bytes, at >= 0, streaming)
+        for at in indices
     ]
 
 
 @cute.jit
 def _add_dealt_chunks(
-    spec: Constexpr[KernelSpec],
-    add: Constexpr[Add],
-    state: Any,
-    share: Share,
-    place: Place,
-    streaming: Constexpr[bool],
+    spec: KernelSpec, add: Add, state: Any, share: Share, place: Place, streaming: bool
 ) -> Any:
     end = share.stretch.body - Int64(Uint32(share.worker)) * _chunk_items(spec, place)
     while end > 0:
@@ -184,7 +174,7 @@ def _add_dealt_chunks(
 
 @cute.jit
 def _add_claimed_chunks(
-    spec: Constexpr[KernelSpec], add: Constexpr[Add], state: Any, share: Share, place: Place, workspace: Int64
+    spec: KernelSpec, add: Add, state: Any, share: Share, place: Place, workspace: Int64
 ) -> Any:
     """Thread 0 claims one chunk ahead. A block stops when none is left, or when its cells are full."""
     announced = memory.shared_array(Int64, 2)
@@ -215,16 +205,13 @@ def _claim(workspace: Int64, unclaimed: Int64, chunk_items: Int64, wanted: Boole
 
 
 @cute.jit
-def _add_ends(
-    spec: Constexpr[KernelSpec], add: Constexpr[Add], state: Any, stretch: Stretch, place: Place
-) -> Any:
+def _add_ends(spec: KernelSpec, add: Add, state: Any, stretch: Stretch, place: Place) -> Any:
     """Add the head and the tail, one element to a thread."""
     index = place.member
     while index < stretch.head + stretch.tail:
-        skipped = Int64(select_(index < stretch.head, Int64(0), stretch.body))
-        state = _add_one(
-            spec, add, state, _advanced(spec, stretch.addresses, Int64(index - stretch.head) + skipped)
-        )
+        skipped = where(index < stretch.head, 0, stretch.body)
+        addresses = _advanced(spec, stretch.addresses, Int64(index - stretch.head) + skipped)
+        state = _add_one(spec, add, state, addresses)
         index += place.members
     return state
 

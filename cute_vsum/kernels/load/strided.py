@@ -7,24 +7,13 @@ its alignment.
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Constexpr, Int32, Int64, cute, select_
+from cutlass import Boolean, Int32, Int64, cute
 
-from cute_vsum.kernels.load import vectors
-from cute_vsum.kernels.load.axes import (
-    Axes,
-    corrections,
-    flattened,
-    in_bytes,
-    in_vectors,
-    index_type,
-    offsets_at,
-    plus,
-    times,
-    volume,
-)
+from cute_vsum.kernels.load import axes, vectors
+from cute_vsum.kernels.load.axes import Axes, plus, times, volume
 from cute_vsum.kernels.load.place import Place
 from cute_vsum.kernels.load.vectors import Add, Addresses, Vector
-from cute_vsum.kernels.primitives.arithmetic import Divisor, divide, divide_with_remainder, divisor_of
+from cute_vsum.kernels.primitives.arithmetic import Divisor, divide, divide_with_remainder, divisor_of, where
 from cute_vsum.plan import grids
 from cute_vsum.plan.arguments import Arguments
 from cute_vsum.plan.grids import Grid
@@ -58,20 +47,20 @@ class Walk(NamedTuple):
 
 def describe(spec: KernelSpec, given: Arguments) -> tuple[Grid, Views, Int64]:
     """`for_tiles` completes the geometry for each launch."""
-    tile, axes = given.tile, in_bytes(spec, given.axes)
-    kept, summed = axes[: spec.kept_ndim], [axis[:-1] for axis in axes[spec.kept_ndim :]]
+    tile, both = given.tile, axes.in_bytes(spec, given.axes)
+    kept, summed = both[: spec.kept_ndim], [axis[:-1] for axis in both[spec.kept_ndim :]]
     count = volume(summed)
 
     columns = spec.mapping == "columns"
     packed = kept if columns else summed
     extent, *item_strides = packed[0]
-    packed[0] = in_vectors(spec, packed[0])
+    packed[0] = axes.in_vectors(spec, packed[0])
     grid = grids.strided_grid(spec, tile, volume(kept), volume(summed), cutlass.min, cutlass.max)
-    index, excess = index_type(spec), packed[0][0] * spec.items - extent
+    index, excess = axes.index_type(spec), packed[0][0] * spec.items - extent
     views = Views(
         given.data.operands,
-        flattened(kept),
-        flattened(summed),
+        axes.flattened(kept),
+        axes.flattened(summed),
         tuple(item_strides),
         index(volume(kept)),
         index(0),
@@ -90,9 +79,8 @@ def describe(spec: KernelSpec, given: Arguments) -> tuple[Grid, Views, Int64]:
 
 def for_tiles(views: Views, first: Int64, tiles: Int64) -> Views:
     """Return the geometry of the launch that sums these tiles."""
-    return views._replace(
-        first_output=views.outputs.dtype(first * Int64(views.teams)), tiles=divisor_of(tiles)
-    )
+    first_output = views.outputs.dtype(first * Int64(views.teams))
+    return views._replace(first_output=first_output, tiles=divisor_of(tiles))
 
 
 def locate(spec: KernelSpec, views: Views, block: Int32) -> tuple[Place, Walk]:
@@ -114,23 +102,21 @@ def find_output(spec: KernelSpec, views: Views, tile: Int32, team: Int32) -> tup
     """Tell whether a team has an output, and return its offset in each operand and in the output."""
     dtype = views.outputs.dtype
     index = views.first_output + dtype(tile) * dtype(views.teams) + dtype(team)
-    offsets = offsets_at(views.kept, index)
+    offsets = axes.offsets_at(views.kept, index)
     if spec.has_overlaps:
         run = views.kept.extents[0]
         is_last = divide(index + 1, run) != divide(index, run)
-        offsets = plus(offsets, [Int64(select_(is_last, -back, Int64(0))) for back in views.overlap])
+        offsets = plus(offsets, [where(is_last, -back, 0) for back in views.overlap])
     return (team < views.teams) & (index < views.outputs), offsets
 
 
 @cute.jit
-def add_walk(
-    spec: Constexpr[KernelSpec], add: Constexpr[Add], state: Any, walk: Walk, place: Place, workspace: Int64
-) -> Any:
+def add_walk(spec: KernelSpec, add: Add, state: Any, walk: Walk, place: Place, workspace: Int64) -> Any:
     views = walk.views
     dtype = views.vectors.dtype
     begin = dtype(place.split) * views.share
     end = begin + cutlass.min(views.share, views.vectors - begin)
-    own_end = dtype(select_(place.active, end, dtype(0)))
+    own_end = where(place.active, end, 0)
     # The whole block makes the same turns, so that its warps stay together.
     while begin < end:
         batch = _read_batch(spec, walk, begin + dtype(place.member), own_end)
@@ -146,7 +132,7 @@ def _read_batch(spec: KernelSpec, walk: Walk, index: Any, end: Any) -> list[Vect
     step = times(members, views.summed.steps[0])
     batch = []
     for load in range(spec.loads):
-        addresses = plus(straight, *corrections(views.summed, index + load * members))
+        addresses = plus(straight, *axes.corrections(views.summed, index + load * members))
         present = load * members < end - index
         batch.append(vectors.read(spec, addresses, views.item_strides[: len(addresses)], present, True))
         straight = plus(straight, step)

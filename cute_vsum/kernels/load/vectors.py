@@ -28,9 +28,8 @@ def read(
     spec: KernelSpec, addresses: Addresses, item_strides: Sequence[Any], present: Boolean, streaming: bool
 ) -> Vector:
     loads = []
-    for reader, size, address, stride in zip(
-        spec.readers, spec.operand_bytes, addresses, item_strides, strict=True
-    ):
+    operands = zip(spec.readers, spec.operand_bytes, addresses, item_strides, strict=True)
+    for reader, size, address, stride in operands:
         if reader == "scalars":
             places = [address + item * stride for item in range(spec.items)]
             loads.append([memory.load_words(place, size, present, False) for place in places])

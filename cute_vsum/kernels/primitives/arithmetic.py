@@ -3,15 +3,24 @@
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Float64, Int32, Int64, Uint32, Uint64, cute
+from cutlass import Boolean, Float64, Int32, Int64, Numeric, Uint32, Uint64, cute
 
 
 class Divisor(NamedTuple):
-    """A run-time divisor with its reciprocal, which the host works out once for all threads."""
+    """A run-time divisor with its reciprocal, which the host works out once for all threads.
+
+    On sm_90 a division by it takes 3 instructions. The DSL's own fast divisor takes 8, and only 32 bits.
+    """
 
     value: Int64
     multiplier: Uint32
     shift: Uint32
+
+
+def where(condition: Boolean, chosen: Any, other: Any) -> Any:
+    """Select with no branch. The first that has a type of the DSL's gives the result its type."""
+    dtype = (chosen if isinstance(chosen, Numeric) else other).dtype
+    return dtype(cutlass.select_(condition, dtype(chosen), dtype(other)))
 
 
 def divisor_of(value: Int64) -> Divisor:

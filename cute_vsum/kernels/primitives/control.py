@@ -1,7 +1,7 @@
 """Votes, exits, the overlap of launches, and a hint to the compiler."""
 
 import cutlass
-from cutlass import Boolean, Constexpr, Int32, Uint32, cute
+from cutlass import Boolean, Int32, Uint32, cute
 
 
 def block_any(condition: Boolean) -> Boolean:
@@ -30,7 +30,7 @@ def exit_if(condition: Boolean) -> None:
 
 
 @cute.jit
-def fail_unless(condition: Boolean, message: Constexpr[str]) -> None:
+def fail_unless(condition: Boolean, message: str) -> None:
     """Fail as CUDA's `assert` does. The DSL's own only traps, which CUDA reports as an unknown fault."""
     if cutlass.not_(condition):
         cute.arch.inline_ptx(

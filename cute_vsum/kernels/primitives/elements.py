@@ -4,21 +4,9 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from cutlass import (
-    Float16,
-    Float32,
-    Float64,
-    Int8,
-    Int16,
-    Int32,
-    Int64,
-    Uint16,
-    Uint32,
-    Uint64,
-    cute,
-    select_,
-)
+from cutlass import Float16, Float32, Float64, Int8, Int16, Int32, Int64, Uint16, Uint32, Uint64, cute
 
+from cute_vsum.kernels.primitives.arithmetic import where
 from cute_vsum.kernels.primitives.memory import Words
 
 WIDE_TYPES = {"float64": Float64, "int64": Int64, "uint64": Uint64}
@@ -98,4 +86,4 @@ def _decode_e4m3(byte: Uint32) -> Float32:
     magnitude = byte & 0x7F
     # With its fields in a float32's places it is too small by the difference of the biases.
     value = (((byte & 0x80) << 24) | (magnitude << 20)).bitcast(Float32) * Float32(2.0 ** (127 - 7))
-    return Float32(select_(magnitude == 0x7F, Float32(float("nan")), value))
+    return where(magnitude == 0x7F, float("nan"), value)

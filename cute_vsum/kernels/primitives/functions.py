@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from cutlass import Boolean, Float32, Float64, Int32, Numeric, Uint32, Uint64, cute, select_
+from cutlass import Boolean, Float32, Float64, Int32, Uint32, Uint64, cute
 
+from cute_vsum.kernels.primitives.arithmetic import where
 from cute_vsum.kernels.primitives.limbs import quotient, value_of
 
 __all__ = ["convert", "or_zero", "quotient", "value_of", "where"]
@@ -11,11 +12,6 @@ __all__ = ["convert", "or_zero", "quotient", "value_of", "where"]
 
 def __getattr__(name: str) -> Any:
     return getattr(cute.math, name)
-
-
-def where(condition: Boolean, chosen: Any, other: Any) -> Any:
-    dtype = (chosen if isinstance(chosen, Numeric) else other).dtype
-    return dtype(select_(condition, dtype(chosen), dtype(other)))
 
 
 def convert(value: Any, name: str) -> Any:

@@ -1,10 +1,11 @@
-"""Reads the value of fixed-point limbs. Plain arithmetic, so the tests also run it on the host."""
+"""Reads the value of fixed-point limbs. Plain arithmetic, so the tests also run it on the CPU."""
 
 import cutlass
-from cutlass import Boolean, Constexpr, Float32, Float64, Int32, Int64, Uint32, Uint64, cute, select_
+from cutlass import Boolean, Float32, Float64, Int32, Int64, Uint32, Uint64, cute
 
 from cute_vsum.ir import Leading
 from cute_vsum.kernels.primitives import arithmetic, rounding
+from cute_vsum.kernels.primitives.arithmetic import where
 from cute_vsum.plan.superaccumulator import LIMB_BITS, LOWEST_EXPONENT, QUOTIENT_BITS
 
 MOST_UNROLLED_LIMBS = 12
@@ -17,7 +18,7 @@ def split(value: Int64) -> tuple[Int64, Int64]:
 
 
 @cute.jit
-def leading_bits(limbs: Constexpr[range], cells: cute.Pointer, stride: Constexpr[int]) -> Leading:
+def leading_bits(limbs: range, cells: cute.Pointer, stride: int) -> Leading:
     """`cells` holds the limbs, which may still owe carries, and then the two infinity flags."""
     # With signed digits the highest nonzero one gives the sign, so one pass from the low end does.
     # `recent` is the last two digits and the highest nonzero one before them; `window` is the
@@ -29,7 +30,7 @@ def leading_bits(limbs: Constexpr[range], cells: cute.Pointer, stride: Constexpr
         digit, carry = split(carry + cells[index * stride])
         if digit != 0:
             top, window = index, (Int32(digit), recent[0], recent[1], recent[2])
-        recent = (Int32(digit), recent[0], Int32(select_(recent[1] != 0, recent[1], recent[2])))
+        recent = (Int32(digit), recent[0], where(recent[1] != 0, recent[1], recent[2]))
     if carry != 0:
         top, window = Int32(len(limbs)), (Int32(carry), recent[0], recent[1], recent[2])
 
@@ -38,14 +39,13 @@ def leading_bits(limbs: Constexpr[range], cells: cute.Pointer, stride: Constexpr
 
 
 def infinities(positive: Boolean, negative: Boolean) -> Float64:
-    infinity, zero = Float64(float("inf")), Float64(0)
-    return Float64(select_(positive, infinity, zero)) - Float64(select_(negative, infinity, zero))
+    return where(positive, Float64(float("inf")), 0) - where(negative, Float64(float("inf")), 0)
 
 
 def value_of(total: Leading, result: str) -> Float64:
     """Return a float64 that rounds to `result` as the exact value does."""
     value = _scaled(total.sign * rounding.to_float64(result, total.mantissa), total.exponent)
-    return Float64(select_(total.special == 0, value, total.special))
+    return where(total.special == 0, value, total.special)
 
 
 def quotient(total: Leading, divisor: Leading | Float64) -> Float64:
@@ -71,7 +71,7 @@ def _two_floats(total: Leading) -> tuple[Float64, Float64, Int32]:
 
 def _read_window(window: tuple[Int32, ...], exponent: Int32, special: Float64) -> Leading:
     """Convert three digits and the sign of the rest. `exponent` is the weight of the middle digit."""
-    sign = Int64(select_(window[0] < 0, Int64(-1), Int64(1)))
+    sign = where(window[0] < 0, Int64(-1), 1)
     high, middle, low, rest = (sign * Int64(digit) for digit in window)
     low -= Int64(rest < 0)
     upper = Uint64((high << LIMB_BITS) + middle + (low >> LIMB_BITS))
@@ -81,9 +81,7 @@ def _read_window(window: tuple[Int32, ...], exponent: Int32, special: Float64) -
     lower = Uint64(Uint32(low)) << Uint64(shift)
     sticky = (Uint32(lower) != 0) | (rest != 0)
     mantissa = (upper << Uint64(shift)) | (lower >> LIMB_BITS) | Uint64(sticky)
-    return Leading(
-        Float64(select_(window[0] < 0, Float64(-1), Float64(1))), mantissa, exponent - shift, special
-    )
+    return Leading(where(window[0] < 0, Float64(-1), 1), mantissa, exponent - shift, special)
 
 
 def _scaled(value: Float64, exponent: Int32) -> Float64:

@@ -1,10 +1,11 @@
-"""Rounds a total to its result type, once. Plain arithmetic before sm_90, so the tests run it on the host."""
+"""Rounds a total to its result type, once. Plain arithmetic before sm_90, so the tests run it on the CPU."""
 
 from typing import Any
 
-from cutlass import Float16, Float32, Float64, Int64, Uint16, Uint32, Uint64, cute, select_
+from cutlass import Float16, Float32, Float64, Int64, Uint16, Uint32, Uint64, cute
 
 from cute_vsum.ir import dtypes
+from cute_vsum.kernels.primitives.arithmetic import where
 from cute_vsum.kernels.primitives.memory import UNSIGNED
 
 # The NaNs that torch makes on a CPU, so that even these bits agree between devices.
@@ -18,8 +19,7 @@ def result_bits(result: str, total: Any, arch: int) -> Any:
     if dtypes.is_integer(result):
         return unsigned(total)
     if total.dtype is Int64:
-        sign = Float64(select_(total < 0, Float64(-1), Float64(1)))
-        value = sign * to_float64(result, Uint64(abs(total)))
+        value = where(total < 0, Float64(-1), 1) * to_float64(result, Uint64(abs(total)))
     else:
         value = Float64(total)
 
@@ -38,7 +38,7 @@ def result_bits(result: str, total: Any, arch: int) -> Any:
     else:
         odd = _odd_float32_bits(value)
         bits = Uint16((odd + 0x7FFF + ((odd >> 16) & 1)) >> 16)
-    return unsigned(select_(value == value, bits, unsigned(NAN_BITS[result])))
+    return where(value == value, bits, NAN_BITS[result])
 
 
 def _odd_float32_bits(value: Float64) -> Uint32:
@@ -53,4 +53,4 @@ def to_float64(result: str, magnitude: Uint64) -> Float64:
     if result == "float64":
         return Float64(magnitude)
     odd = ((magnitude >> 11) | Uint64((magnitude & 0x7FF) != 0)) << 11
-    return Float64(Uint64(select_((magnitude >> 53) != 0, odd, magnitude)))
+    return Float64(where((magnitude >> 53) != 0, odd, magnitude))
