@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache, partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -22,6 +22,7 @@ from cute_vsum.support.torch_private import current_device, current_stream
 
 MAX_KEPT_JOBS = 64  # by one launcher for groups
 
+Directory: TypeAlias = "array[int]"
 Values = Sequence[Any]  # some of a compiled function's arguments
 
 
@@ -69,9 +70,7 @@ class Launcher(Launches):
         super().__init__(planner, index)
         self.classify, self.classify_rows = planner.classify, planner.classify_rows
 
-    def sum_list(
-        self, directory: "array[int]", entries: int, count: int, each: bool, targets: Values
-    ) -> None:
+    def sum_list(self, directory: Directory, entries: int, count: int, each: bool, targets: Values) -> None:
         """Sum the stretches in a host copy of a directory, as `plan.grids.ListTile` describes it."""
         kind, sizes = self.planner.classify_list(each, entries, count)
         directory.frombytes(bytes(8 * (-len(directory) % UPLOAD_WORDS)))
@@ -92,16 +91,12 @@ class GroupsLauncher(Launches):
         self._segments = lru_cache(MAX_KEPT_JOBS)(self._prepare_segments)
         self._scatter = lru_cache(MAX_KEPT_JOBS)(self._prepare_scatter)
 
-    def sum_segments(
-        self, job: GroupedSum, data: Values, offsets: Labels, order: int, is_fresh: bool
-    ) -> None:
+    def sum_segments(self, job: GroupedSum, data: Values, offsets: Labels, order: int, is_fresh: int) -> None:
         """`order` is null, or a sorted index's int64 rows: `is_fresh` if the last launch made it."""
         phases = tuple([address % VECTOR_BYTES for address in data[: len(job.rows) - 2]])  # the operands'
         launch, words, axes = self._segments(job, offsets.type, order != 0, phases)
         nodes = allocator_for(self._index)((words,), (1,), torch.int64)
-        sizes = SegmentSizes(
-            offsets.address, offsets.stride, order, nodes.data_ptr(), job.groups, int(is_fresh)
-        )
+        sizes = SegmentSizes(offsets.address, offsets.stride, order, nodes.data_ptr(), job.groups, is_fresh)
         launch.run((*data, *sizes, *axes))
 
     def scatter(self, job: GroupedSum, data: Values, index: Labels) -> None:

@@ -14,7 +14,7 @@ import torch
 
 import cute_vsum
 from cute_vsum.bench.timing import measure
-from cute_vsum.ir.problem import Problem
+from cute_vsum.ir import Problem
 from cute_vsum.plan.accumulators import FLOAT64
 from cute_vsum.plan.grids import span_grid
 from cute_vsum.plan.planner import Planner

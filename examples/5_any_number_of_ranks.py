@@ -63,6 +63,7 @@ if "RANK" in os.environ:
     sharded = distribute_tensor(data.to(device), mesh, [Shard(0)], src_data_rank=None)
     assert cute_vsum.reduce(sharded, precision="exact", dtype=torch.float64).item() == truth
     say(f"{dist.get_world_size()} ranks agree with math.fsum: {truth.hex()}")
+    dist.barrier()  # gloo aborts a process that ends while one of its threads still holds a tensor
     dist.destroy_process_group()
 else:
     say("Not under torchrun: skipping the all-reduce.")

@@ -6,5 +6,3 @@ from cute_vsum.api.mean import mean
 from cute_vsum.api.norm import norm
 from cute_vsum.api.reduce import reduce
 from cute_vsum.api.reduce_all import reduce_all
-
-__all__ = ["Groups", "clip_grad_norm_", "mean", "norm", "reduce", "reduce_all"]

@@ -104,15 +104,11 @@ def _norm(reduction: Reduction, gradients: list[Tensor], order: float, group: An
         return distributed.run_across(group, reduction, gradients, None, dense), _batches_of(gradients)
     call = runtime.find(reduction, gradients, None, None)
     if call is not None and set(types := [gradient.dtype for gradient in gradients]).issubset(SCALABLE):
-        total = call.run(gradients)[0]
-        return total, [
-            list(compress(gradients, map(is_, types, repeat(dtype)))) for dtype in dict.fromkeys(types)
-        ]
+        by_type = (compress(gradients, map(is_, types, repeat(dtype))) for dtype in dict.fromkeys(types))
+        return call.run(gradients)[0], list(map(list, by_type))
     kinds = distributed.kinds_of(gradients)
     firsts = [kind.local[0] for kind in kinds]
-    is_ready = all(
-        first.layout == torch.strided and REAL_TYPES.get(first.dtype) == first.dtype for first in firsts
-    )
+    is_ready = all(own.layout == torch.strided and REAL_TYPES.get(own.dtype) == own.dtype for own in firsts)
     summed = gradients if is_ready else dense(gradients)
     if all(kind.mesh is None and kind.local[0].device == firsts[0].device for kind in kinds):
         total = dispatch.run(reduction, summed, None)
@@ -126,9 +122,7 @@ def _dense(order: float, gradients: Tensors) -> Tensors:
     for dtype in {gradient.dtype for gradient in gradients}:
         if dtype not in SCALABLE:
             raise TypeError(f"a gradient is {dtype}, which torch cannot scale; keep it in 16 bits or more")
-    dense = [
-        gradient if gradient.layout == torch.strided else _distinct_values(gradient) for gradient in gradients
-    ]
+    dense = [own if own.layout == torch.strided else _distinct_values(own) for own in gradients]
     if order == 2:
         return magnitudes.as_real(dense)
     return [gradient.abs() if gradient.dtype in checks.COMPLEX else gradient for gradient in dense]

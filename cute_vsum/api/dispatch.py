@@ -59,9 +59,7 @@ def run(reduction: Reduction, tensors: Tensors, out: Tensor | None, extras: Extr
     return _run_new(reduction, reduction, tensors, out, extras)
 
 
-def run_prepared(
-    call: PreparedCall, tensors: Tensors, out: Tensor | None, extras: Extras = NO_EXTRAS
-) -> Tensor:
+def run_prepared(call: PreparedCall, tensors: Tensors, out: Tensor | None, extras: Extras) -> Tensor:
     if not (call.requires_grad and is_grad_enabled()):
         return call.run(tensors, out, extras)[0]
     if out is not None:
@@ -94,9 +92,7 @@ def _under_autocast(reduction: Reduction, tensors: Tensors, out: Tensor | None) 
         return reduction
     if not all(isinstance(own, Tensor) and own.is_cuda and own.dtype in checks.NAMES for own in tensors):
         return reduction
-    promoted = checks.promoted_type(
-        [checks.NAMES[own.dtype] for own in tensors]
-    )  # no integer changes a float
+    promoted = checks.promoted_type([checks.NAMES[own.dtype] for own in tensors])
     return reduction.replaced(result="float32") if promoted in (torch.float16, torch.bfloat16) else reduction
 
 

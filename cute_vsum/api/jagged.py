@@ -1,6 +1,6 @@
 """A jagged nested tensor's sum along its ragged dimension is that of its values, by its offsets."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,11 +16,7 @@ def is_jagged(tensor: object) -> bool:
 
 
 def run(
-    run_values: Callable[..., Tensor],
-    reduction: Reduction,
-    operands: Sequence[Any],
-    out: Tensor | None,
-    extras: Extras,
+    run_values: Callable[..., Tensor], reduction: Reduction, operands: Any, out: Tensor | None, extras: Extras
 ) -> Tensor:
     nested, mapping = operands[0], reduction.mapping
     assert isinstance(mapping, Along)
@@ -36,10 +32,8 @@ def run(
         checks.check_tensor(out, "out")
         checks.check_out_shape(out.shape, mapping.result_shape(nested.shape))
         target = (out.squeeze(ragged) if mapping.keepdim else out).movedim(0, dim)
-    grouped, extras = (
-        reduction.replaced(Grouped((dim,), "offsets")),
-        Extras(extras.numbers, offsets.numel() - 1),
-    )
+    grouped = reduction.replaced(Grouped((dim,), "offsets"))
+    extras = Extras(extras.numbers, offsets.numel() - 1)
     result = run_values(grouped, [*values, offsets], target, extras).movedim(dim, 0)
     return out if out is not None else result.unsqueeze(ragged) if mapping.keepdim else result
 

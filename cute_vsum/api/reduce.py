@@ -6,7 +6,7 @@ from torch import Tensor
 from cute_vsum.api.arguments import Dims, key_of
 from cute_vsum.api.dispatch import run_one, run_prepared
 from cute_vsum.api.groups import Groups
-from cute_vsum.ir import Precision, Strategy, Transform
+from cute_vsum.ir import NO_EXTRAS, Precision, Strategy, Transform
 from cute_vsum.runtime import find
 
 
@@ -51,8 +51,8 @@ def reduce(
         if (dim is not None and type(dim) is not int) or keepdim is not False or ignore_nan is not False:
             dim = key_of(dim, keepdim, ignore_nan)
         key = dim, keepdim, dtype, precision, strategy, transform, ignore_nan
-        if call := find(key, (tensor,), out, None):
-            return run_prepared(call, (tensor,), out) if call.requires_grad else call.run((tensor,), out)[0]
+        if call := find(key, own := (tensor,), out, None):
+            return run_prepared(call, own, out, NO_EXTRAS) if call.requires_grad else call.run(own, out)[0]
     return run_one(
         tensor, out, dim, keepdim, where, weights, by, key=key,
         dtype=dtype, precision=precision, strategy=strategy, transform=transform, ignore_nan=ignore_nan,

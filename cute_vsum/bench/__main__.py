@@ -19,6 +19,7 @@ from cute_vsum.bench.suites import SUITES
 from cute_vsum.device.report import describe
 
 ALL_SUITES = [*SUITES, "accuracy", "startup"]
+USUAL = ["main", "host"]
 WITH_PEERS = {"main", "sweep", "accuracy"}
 CPU_REPEATS = 5
 DRAWN = {*WITH_PEERS, "shapes"}
@@ -33,13 +34,7 @@ def positive(text: str) -> int:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m cute_vsum.bench", description=__doc__)
     add = parser.add_argument
-    add(
-        "--suite",
-        nargs="+",
-        choices=[*ALL_SUITES, "all"],
-        default=["main", "host"],
-        help="default: main host",
-    )
+    add("--suite", nargs="+", choices=[*ALL_SUITES, "all"], default=USUAL, help=f"default: {' '.join(USUAL)}")
     add("--peer", type=Path, action="append", default=[], metavar="FILE", help="a vectorsum_v2 entry to race")
     add("--sizes", type=positive, nargs="+", metavar="N", help="lengths of the float32 vectors")
     add("--repeats", type=positive, metavar="N", help="runs behind each median; default: 200, or 25 to tune")
@@ -48,9 +43,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--plot", type=Path, metavar="FILE", help="draw the main, sweep, shapes and accuracy suites here")
     add("--tune", action="store_true", help="sweep launch shapes instead, and print this card's tuning table")
     arguments = parser.parse_args()
-    arguments.suite = (
-        ["tune"] if arguments.tune else ALL_SUITES if "all" in arguments.suite else arguments.suite
-    )
+    if arguments.tune or "all" in arguments.suite:
+        arguments.suite = ["tune"] if arguments.tune else ALL_SUITES
     arguments.repeats = arguments.repeats or (25 if arguments.tune else 200)
 
     for file in arguments.peer:
@@ -96,9 +90,8 @@ def main() -> None:
     if device.type == "cpu":
         print("No CUDA device: results are checked on small CPU inputs, and only the cpu suite is timed.")
 
-    peers, results["skipped"] = (
-        find_peers(device, arguments.peer) if WITH_PEERS & {*arguments.suite} else ({}, {})
-    )
+    has_peers = WITH_PEERS.intersection(arguments.suite)
+    peers, results["skipped"] = find_peers(device, arguments.peer) if has_peers else ({}, {})
     for name, reason in results["skipped"].items():
         print(f"skipped {name}: {reason}")
     setting = Setting(device, peers, arguments.sizes, arguments.seed)
@@ -106,9 +99,8 @@ def main() -> None:
         pending = run_suite(suite, setting, arguments.repeats)
         if rows := list(tqdm(pending, suite, unit=" results", leave=False, disable=device.type == "cpu")):
             results["suites"][suite] = rows
-            print(
-                tune.format_table(rows) if suite == "tune" else report.format_suite(suite, rows), flush=True
-            )
+            table = tune.format_table(rows) if suite == "tune" else report.format_suite(suite, rows)
+            print(table, flush=True)
         if arguments.json:  # after each suite, so that an interrupted run keeps what it has
             arguments.json.write_text(json.dumps(results, indent=1))
     if arguments.plot:

@@ -46,12 +46,11 @@ KINDS: dict[str, Callable[[int, torch.dtype, torch.device], torch.Tensor]] = {
 }
 
 
-def gpt2_small_shapes() -> list[tuple[int, ...]]:
+def gpt2_small_sizes() -> list[int]:
     width = 768
-    norm: list[tuple[int, ...]] = [(width,), (width,)]
     linears = ((width, 3 * width), (width, width), (width, 4 * width), (4 * width, width))
-    block = 2 * norm + [shape for weight in linears for shape in (weight, weight[1:])]
-    return [(50257, width), (1024, width), *12 * block, *norm]
+    block = [width] * 4 + [size for inputs, outputs in linears for size in (inputs * outputs, outputs)]
+    return [50257 * width, 1024 * width, *12 * block, width, width]
 
 
 def ill_conditioned(count: int, spread: int, device: torch.device) -> torch.Tensor:

@@ -19,12 +19,12 @@ def floor_candidates(tensor: torch.Tensor) -> dict[str, Callable[[], object]]:
     if not tensor.is_cuda:
         return {}
     index = tensor.get_device()
-    sink = tensor.new_empty(1)
+    out = tensor.new_empty(1)
     candidates: dict[str, Callable[[], object]] = {}
     for threads, loads, streaming in SHAPES:
         spec = KernelSpec("floor", card_of(index).arch, finish="alone", max_threads=1024, loads=loads)
         plan = [Step(spec, SpanTile(threads, MAX_BLOCKS, streaming), 0)]
-        candidates[f"{FLOOR} {threads}x{loads} {streaming}"] = partial(run, Launch(plan, index), tensor, sink)
+        candidates[f"{FLOOR} {threads}x{loads} {streaming}"] = partial(run, Launch(plan, index), tensor, out)
     return candidates
 
 

@@ -124,14 +124,8 @@ def _cub_from_source(nvcc: str) -> Peer:
         stream = torch.cuda.current_stream().cuda_stream
 
         def call() -> torch.Tensor:
-            if code := function(
-                workspace.data_ptr(),
-                workspace.nbytes,
-                tensor.data_ptr(),
-                out.data_ptr(),
-                tensor.numel(),
-                stream,
-            ):
+            data = tensor.data_ptr(), out.data_ptr(), tensor.numel()
+            if code := function(workspace.data_ptr(), workspace.nbytes, *data, stream):
                 raise RuntimeError(f"CUB failed with CUDA error {code}")
             return out
 

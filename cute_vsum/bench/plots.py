@@ -68,13 +68,8 @@ def _draw_accuracy(rows: Rows, axes: Axes) -> None:
         axes.plot([row["condition"] for row in rows], [row["ulps"][name] for row in rows], **_style(name))
     axes.set_yscale("symlog", linthresh=1)
     axes.set_yticks([0, *(10.0**power for power in range(3, 22, 3))])
-    axes.set(
-        title="accuracy",
-        xscale="log",
-        xlabel="condition number",
-        ylabel="error in float32 ulps",
-        ylim=(-0.5, None),
-    )
+    axes.set_ylim(bottom=-0.5)
+    axes.set(title="accuracy", xscale="log", xlabel="condition number", ylabel="error in float32 ulps")
 
 
 def _style(name: str) -> dict[str, Any]:

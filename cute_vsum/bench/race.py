@@ -1,8 +1,8 @@
 """One input and its contenders: checked first, then timed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -10,42 +10,47 @@ from cute_vsum.bench import floor, timing
 
 OURS = "cute_vsum"
 
-
-@dataclass
-class Race:
-    name: str
-    tensor: torch.Tensor  # what the fresh protocol rewrites
-    size: int  # bytes of input
-    protocols: tuple[str, ...]
-    calls: dict[str, Callable[[], Any]] = field(default_factory=dict)
-    weighs_memory: bool = False
-    may_wait: bool = False  # a contender waits for the GPU, and so uses up the host's head start
-
-    def enter(self, name: str, call: Callable[[], Any], expected: "Expected") -> None:
-        """Admit a contender if its result is right."""
-        result = call()
-        result = (result if isinstance(result, torch.Tensor) else torch.stack(result)).detach()
-        error = (result.to(expected.total.dtype).reshape(expected.total.shape) - expected.total).abs()
-        # Loose enough for a peer that adds in float32 and rounds to its own type.
-        rounding = torch.finfo(result.dtype).eps if result.is_floating_point() or result.is_complex() else 0
-        if not (error <= rounding * expected.total.abs() + expected.slack).all():
-            raise SystemExit(f"{name} is wrong on {self.name}: off by up to {error.max().item():.3g}")
-        self.calls[name] = call
-
-    def run(self, repeats: int) -> Iterator[dict[str, Any]]:
-        for protocol in self.protocols:
-            row = {"case": self.name, "bytes": self.size, "protocol": protocol}
-            times = floor.keep_fastest(
-                timing.measure(self.calls, protocol, self.tensor, repeats, self.may_wait)
-            )
-            weighed = [name for name in self.calls if self.weighs_memory and name in times]
-            peaks = {name: timing.peak_bytes(self.calls[name]) for name in weighed}
-            yield row | {"microseconds": times} | ({"peak_bytes": peaks} if peaks else {})
+Calls = dict[str, Callable[[], Any]]
 
 
 class Expected(NamedTuple):
     total: torch.Tensor
     slack: torch.Tensor | float
+
+
+@dataclass
+class Race:
+    name: str
+    inputs: Sequence[torch.Tensor]  # the fresh protocol rewrites the first
+    protocols: tuple[str, ...]
+    calls: Calls = field(default_factory=dict)
+    weighs_memory: bool = False
+    may_wait: bool = False  # a contender waits for the GPU, and so uses up the host's head start
+
+    def enter(self, calls: Mapping[str, Callable[[], Any]], expected: Expected) -> Self:
+        """Admit contenders whose results are right."""
+        for name, call in calls.items():
+            result = call()
+            result = (result if isinstance(result, torch.Tensor) else torch.stack(result)).detach()
+            error = (result.to(expected.total.dtype).reshape(expected.total.shape) - expected.total).abs()
+            # Loose enough for a peer that adds in float32 and rounds to its own type.
+            ulp = torch.finfo(result.dtype).eps if result.is_floating_point() or result.is_complex() else 0
+            if not (error <= ulp * expected.total.abs() + expected.slack).all():
+                raise SystemExit(f"{name} is wrong on {self.name}: off by up to {error.max().item():.3g}")
+            self.calls[name] = call
+        return self
+
+    def run(self, repeats: int) -> Iterator[dict[str, Any]]:
+        size = sum(tensor.numel() * tensor.element_size() for tensor in self.inputs)
+        for protocol in self.protocols:
+            row = {"case": self.name, "bytes": size, "protocol": protocol}
+            times = floor.keep_fastest(self.measure(protocol, repeats))
+            weighed = [name for name in self.calls if self.weighs_memory and name in times]
+            peaks = {name: timing.peak_bytes(self.calls[name]) for name in weighed}
+            yield row | {"microseconds": times} | ({"peak_bytes": peaks} if peaks else {})
+
+    def measure(self, protocol: str, repeats: int) -> dict[str, float]:
+        return timing.measure(self.calls, protocol, self.inputs[0], repeats, self.may_wait)
 
 
 def expect(tensor: torch.Tensor, dim: int | tuple[int, ...] | None = None, square: bool = False) -> Expected:

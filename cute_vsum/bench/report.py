@@ -14,16 +14,11 @@ WORST = 8
 
 def format_suite(suite: str, rows: Rows) -> str:
     if suite == "accuracy":
-        body = [
-            [f"{row['condition']:.1e}", *(f"{ulps:.3g}" for ulps in row["ulps"].values())] for row in rows
-        ]
+        body = [[f"{row['condition']:.1e}", *map("{:.3g}".format, row["ulps"].values())] for row in rows]
         return _table("accuracy: error in float32 ulps", ["condition", *rows[0]["ulps"]], body)
     if suite == "startup":
-        return _table(
-            "startup: import and first sum",
-            ["cache", "seconds"],
-            [[r["cache"], f"{r['seconds']:.2f}"] for r in rows],
-        )
+        body = [[row["cache"], f"{row['seconds']:.2f}"] for row in rows]
+        return _table("startup: import and first sum", ["cache", "seconds"], body)
     if suite == "shapes":
         return "\n".join(_shape_tables(rows))
     peaks = [

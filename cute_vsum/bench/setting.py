@@ -10,7 +10,7 @@ import torch
 from cute_vsum.api import reduce
 from cute_vsum.bench import data
 from cute_vsum.bench.peers import TORCH, Call, Dims, Peer, torch_sum
-from cute_vsum.bench.race import OURS, Race, expect
+from cute_vsum.bench.race import OURS, Calls, Race, expect
 
 
 @dataclass
@@ -38,13 +38,9 @@ def ours(tensor: torch.Tensor, **options: Any) -> Call:
 
 
 def sum_race(
-    tensor: torch.Tensor, protocols: tuple[str, ...], calls: dict[str, Call], name: str = "", dim: Dims = None
+    tensor: torch.Tensor, protocols: tuple[str, ...], calls: Calls, name: str = "", dim: Dims = None
 ) -> Race:
-    race = Race(name or f"{tensor.numel():,}", tensor, tensor.numel() * tensor.element_size(), protocols)
-    expected = expect(tensor, dim)
-    for contender, call in calls.items():
-        race.enter(contender, call, expected)
-    return race
+    return Race(name or f"{tensor.numel():,}", [tensor], protocols).enter(calls, expect(tensor, dim))
 
 
 def against_torch(tensor: torch.Tensor, protocol: str, name: str) -> Race:
@@ -52,9 +48,6 @@ def against_torch(tensor: torch.Tensor, protocol: str, name: str) -> Race:
 
 
 def with_exact(tensor: torch.Tensor, protocol: str, name: str, dim: Dims) -> Race:
-    calls = {
-        OURS: ours(tensor, dim=dim),
-        TORCH: torch_sum(tensor, dim),
-        "exact": ours(tensor, dim=dim, precision="exact"),
-    }
+    own, exact = ours(tensor, dim=dim), ours(tensor, dim=dim, precision="exact")
+    calls: Calls = {OURS: own, TORCH: torch_sum(tensor, dim), "exact": exact}
     return sum_race(tensor, (protocol,), calls, name, dim)

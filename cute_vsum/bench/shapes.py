@@ -60,14 +60,14 @@ MODELS = (
 
 
 def random_shapes(seed: int, count: int) -> Iterator[Shape]:
-    """Rank 2 to 4, 2**14 to 2**26 elements, and any set of dimensions. A third of the extents are round."""
+    """2 to 4 dimensions, any of them summed, of 2**14 to 2**26 elements. A third of the extents are round."""
     rng = random.Random(seed)
     while count:
-        rank, bits = rng.randint(2, 4), rng.uniform(14, 26)
-        cuts = [0, *sorted(rng.uniform(0, bits) for _ in range(rank - 1)), bits]
+        ndim, bits = rng.randint(2, 4), rng.uniform(14, 26)
+        cuts = [0, *sorted(rng.uniform(0, bits) for _ in range(ndim - 1)), bits]
         powers = [high - low for low, high in pairwise(cuts)]
         extents = tuple(2 ** round(power) if rng.random() < 1 / 3 else round(2**power) for power in powers)
-        chosen = rng.randrange(1, 2**rank)
+        chosen = rng.randrange(1, 2**ndim)
         if 2**14 <= prod(extents) <= 2**26:
             count -= 1
-            yield Shape("random", extents, tuple(dim for dim in range(rank) if chosen >> dim & 1))
+            yield Shape("random", extents, tuple(dim for dim in range(ndim) if chosen >> dim & 1))

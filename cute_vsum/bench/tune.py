@@ -31,18 +31,16 @@ def measure_candidates(setting: Setting, repeats: int) -> Iterator[dict[str, Any
     card = card_of(index)
     spec = span_spec(KernelSpec("sum", card.arch), card)
     for x in setting.vectors(SIZES):
-        race, expected, out = Race(f"{len(x):,}", x, x.nbytes, DEVICE_PROTOCOLS), expect(x), x.new_empty(())
+        race, expected, out = Race(f"{len(x):,}", [x], DEVICE_PROTOCOLS), expect(x), x.new_empty(())
         plans = {}
         for row in product(THREADS, BLOCKS_PER_MULTIPROCESSOR, (True, False)):
             if not _is_hopeless(candidate := DenseRow(x.nbytes, *row)):
                 step = plan_span(spec, candidate, len(x), card)
                 plans[row] = str((span_grid(spec, SpanTile(*step.tile), len(x)), candidate.streaming))
-                race.enter(plans[row], partial(floor.run, Launch([step], index), x, out), expected)
+                race.enter({plans[row]: partial(floor.run, Launch([step], index), x, out)}, expected)
         results = [result["microseconds"] for result in race.run(repeats)]
-        yield {
-            "bytes": x.nbytes,
-            "times": {repr(row): [times[plan] for times in results] for row, plan in plans.items()},
-        }
+        times = {repr(row): [own[plan] for own in results] for row, plan in plans.items()}
+        yield {"bytes": x.nbytes, "times": times}
 
 
 def _is_hopeless(row: DenseRow) -> bool:

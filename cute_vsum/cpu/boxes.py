@@ -5,17 +5,8 @@ from math import prod
 from typing import Any, NamedTuple
 
 from cute_vsum.cpu import limbs, terms
-from cute_vsum.cpu.arrays import Array, view_of
-from cute_vsum.cpu.sums import (
-    BOX_COLUMNS,
-    BOX_ELEMENTS,
-    Chunks,
-    Summation,
-    ieee_arithmetic,
-    state_at,
-    store,
-    to_store,
-)
+from cute_vsum.cpu.arrays import Array, operands_of, view_of
+from cute_vsum.cpu.sums import BOX_COLUMNS, BOX_ELEMENTS, Chunks, Summation, ieee_arithmetic, store, to_store
 from cute_vsum.plan import layout
 from cute_vsum.plan.arguments import bind_data
 from cute_vsum.plan.layout import Axis, Job
@@ -45,12 +36,8 @@ class CpuLaunch(NamedTuple):
     terms_each: int
 
     def run(self, arguments: Sequence[float]) -> None:
-        problem, axes = self.summation.problem, self.kept + self.summed
-        data = bind_data(problem, iter(arguments))
-        operands = [
-            view_of(address, name, [axis[0] for axis in axes], [axis[operand] for axis in axes])
-            for operand, (address, name) in enumerate(zip(data.operands, problem.operands, strict=True), 1)
-        ]
+        data = bind_data(problem := self.summation.problem, iter(arguments))
+        operands = operands_of(data.operands, problem.operands, self.kept + self.summed)
         shape, strides = [axis[0] for axis in self.kept], [axis[-1] for axis in self.kept]
         # How an output's terms are cut depends on their number alone, which makes rows batch-invariant.
         length = min(self.terms_each, BOX_ELEMENTS // self._side_by_side()) or 1
@@ -76,7 +63,7 @@ class CpuLaunch(NamedTuple):
 
     def _add_to_state(self, chunks: Chunks, address: int) -> None:
         (total,) = self.summation.states_of(chunks, 1)
-        state = state_at(address)
+        state = limbs.state_at(address)
         state += limbs.negated(total) if self.summation.problem.negated_channels[0] else total
         carry(state)
 

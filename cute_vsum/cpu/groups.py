@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cute_vsum.cpu import terms
-from cute_vsum.cpu.arrays import Array, view_of
+from cute_vsum.cpu.arrays import Array, operands_of, view_of
 from cute_vsum.cpu.sums import BOX_COLUMNS, BOX_ELEMENTS, Chunks, Summation, ieee_arithmetic, store, to_store
 from cute_vsum.plan import layout
 from cute_vsum.plan.arguments import Data, bind_data
@@ -32,7 +32,7 @@ class CpuGroupsLauncher:
     def scatters(self, job: GroupedSum) -> bool:
         return False
 
-    def sum_segments(self, job: GroupedSum, arguments: Any, labels: Labels, order: int, _: bool) -> None:
+    def sum_segments(self, job: GroupedSum, arguments: Any, labels: Labels, order: int, _: int) -> None:
         """As `launcher.GroupsLauncher.sum_segments`."""
         problem, count, data = self._problem, job.rows[0], bind_data(self._problem, iter(arguments))
         offsets = view_of(labels.address, labels.type, (job.groups + 1,), (labels.stride,)).astype(np.int64)
@@ -45,12 +45,9 @@ class CpuGroupsLauncher:
             return
 
         axes = [job.rows, *(job.columns[::-1] or [(1,) * len(job.rows)])]
-        shape = [axis[0] for axis in axes]
-        operands = [
-            view_of(address, name, shape, [axis[operand] for axis in axes])
-            for operand, (address, name) in enumerate(zip(data.operands, problem.operands, strict=True), 1)
-        ]
-        target = partial(view_of, shape=[job.groups, *shape[1:]], strides=[axis[-1] for axis in axes])
+        operands = operands_of(data.operands, problem.operands, axes)
+        shape, strides = (job.groups, *operands[0].shape[1:]), [axis[-1] for axis in axes]
+        target = partial(view_of, shape=shape, strides=strides)
         rows = view_of(order, "int64", (count,), (1,)) if order else None
         classes = np.frexp(np.maximum(lengths - 1, 0))[1]
         with ieee_arithmetic():
@@ -64,9 +61,8 @@ class CpuGroupsLauncher:
     ) -> None:
         columns = operands[0].shape[1:]
         length = min(padded, BOX_ELEMENTS // min(columns[-1], BOX_COLUMNS))
-        for part, *box in layout.boxes(
-            [len(segments.groups), *columns], self._summation.most_rows(padded, length)
-        ):
+        most = self._summation.most_rows(padded, length)
+        for part, *box in layout.boxes([len(segments.groups), *columns], most):
             chosen, boxed = segments.part(part), [operand[:, *box] for operand in operands]
             shape = len(chosen.groups), *boxed[0].shape[1:]
             chunks = self._chunks(chosen, length, boxed)
@@ -86,8 +82,6 @@ class CpuGroupsLauncher:
             parts = [np.zeros((*present.shape, *columns), operand.dtype) for operand in operands]
             for part, operand in zip(parts, operands, strict=True):
                 part[present] = operand[rows]
-            parts.append(
-                np.broadcast_to(present.reshape(present.shape + (1,) * len(columns)), parts[0].shape)
-            )
+            parts.append(np.broadcast_to(present[..., *[None] * len(columns)], parts[0].shape))
             *boxes, is_present = (np.moveaxis(part, 1, -1).reshape(-1, length) for part in parts)
             yield terms.products(self._problem, boxes, is_present)

@@ -2,18 +2,9 @@
 
 import numpy as np
 
-from cute_vsum.cpu.arrays import Array
+from cute_vsum.cpu.arrays import Array, view_of
 from cute_vsum.ir import Leading
-from cute_vsum.plan.superaccumulator import (
-    LIMB_BITS,
-    LIMBS,
-    LOWEST_EXPONENT,
-    NEGATIVE_INFINITY,
-    OVERFLOW,
-    POSITIVE_INFINITY,
-    STATE_WORDS,
-    carries_of,
-)
+from cute_vsum.plan.superaccumulator import LIMB_BITS, LIMB_COUNT, LOWEST_EXPONENT, STATE_WORDS, carries_of
 
 LIMB_MASK = 2**LIMB_BITS - 1
 MOST_STATES = 1024  # at once, as a state is far larger than a short row
@@ -21,6 +12,10 @@ MOST_STATES = 1024  # at once, as a state is far larger than a short row
 
 def zero(rows: int) -> Array:
     return np.zeros((rows, STATE_WORDS), np.int64)
+
+
+def state_at(address: int) -> Array:
+    return view_of(address, "int64", (1, STATE_WORDS), (STATE_WORDS, 1))
 
 
 def deposit(states: Array, values: Array) -> None:
@@ -37,19 +32,19 @@ def deposit(states: Array, values: Array) -> None:
 
 
 def raise_flags(states: Array, values: Array) -> None:
-    states[:, POSITIVE_INFINITY] |= ~(values < np.inf).all(1)
-    states[:, NEGATIVE_INFINITY] |= ~(values > -np.inf).all(1)
+    positive, negative, _ = states[:, LIMB_COUNT:].T
+    positive |= ~(values < np.inf).all(1)
+    negative |= ~(values > -np.inf).all(1)
 
 
 def negated(states: Array) -> Array:
-    return np.concatenate(
-        [-states[:, :LIMBS], states[:, [NEGATIVE_INFINITY, POSITIVE_INFINITY, OVERFLOW]]], 1
-    )
+    positive, negative, overflowed = states[:, LIMB_COUNT:].T
+    return np.column_stack([-states[:, :LIMB_COUNT], negative, positive, overflowed])
 
 
 def leading_bits(states: Array) -> Leading:
     # Only the limbs in use, with three spare digits below, so that the top one always has a window under it.
-    used = np.flatnonzero(states[:, :LIMBS].any(0))
+    used = np.flatnonzero(states[:, :LIMB_COUNT].any(0))
     first, last = (used[0], used[-1]) if len(used) else (0, 0)
     digits = np.pad(states[:, first : last + 1], ((0, 0), (3, 2)))
     while (carries := carries_of(digits)).any():
@@ -73,5 +68,5 @@ def leading_bits(states: Array) -> Leading:
     mantissa |= ((tail & ((1 << (dropped - 2)) - 1)) != 0) | ((low & 3) != 0) | (rest != 0)
     exponent = LOWEST_EXPONENT + LIMB_BITS * (first + top[:, 0] - 5) + dropped
 
-    positive, negative, overflowed = np.where(states[:, LIMBS:].T != 0, np.inf, 0.0)
+    positive, negative, overflowed = np.where(states[:, LIMB_COUNT:].T != 0, np.inf, 0.0)
     return Leading(sign, mantissa, exponent, (positive + overflowed) - (negative + overflowed))

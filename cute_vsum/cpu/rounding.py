@@ -55,10 +55,8 @@ def quotient(totals: Leading, divisors: Leading | Array) -> Array:
 def rounding_error(left: Array, right: Array, product: Array) -> Array:
     """Return `left * right - product`, exactly and with no fused multiply-add (Dekker)."""
     (left_high, left_low), (right_high, right_low) = _split(left), _split(right)
-    error: Array = (
-        (left_high * right_high - product) + left_high * right_low + left_low * right_high
-    ) + left_low * right_low
-    return error
+    error = (left_high * right_high - product) + left_high * right_low + left_low * right_high
+    return np.asarray(error + left_low * right_low)
 
 
 def _split(values: Array) -> tuple[Array, Array]:
@@ -72,11 +70,8 @@ def _two_floats(totals: Leading) -> tuple[Array, Array, Array]:
     kept = totals.mantissa >> dropped
     mantissa = kept | ((kept << dropped) != totals.mantissa)
     high = mantissa.astype(np.float64)
-    return (
-        totals.sign * high,
-        (totals.sign * (mantissa - high.astype(np.int64))).astype(np.float64),
-        totals.exponent + dropped,
-    )
+    low = totals.sign * (mantissa - high.astype(np.int64))
+    return totals.sign * high, low.astype(np.float64), totals.exponent + dropped
 
 
 def _to_odd(nearest: Array, overshot: Array, inexact: Array) -> Array:

@@ -13,7 +13,6 @@ from cute_vsum.cpu.arrays import Array, view_of
 from cute_vsum.ir import Outcome, Problem, Product, dtypes
 from cute_vsum.plan.accumulators import Accumulator
 from cute_vsum.plan.arguments import Data
-from cute_vsum.plan.superaccumulator import STATE_WORDS
 
 BOX_ELEMENTS = 2**16
 BOX_COLUMNS = 128  # where outputs lie side by side in memory, a box takes at least this many
@@ -28,9 +27,8 @@ class Summation(NamedTuple):
     accumulator: Accumulator
 
     def most_rows(self, count: int, length: int) -> int:
-        return min(
-            BOX_ELEMENTS // length, limbs.MOST_STATES if self._needs_states(count, length) else BOX_ELEMENTS
-        )
+        rows = BOX_ELEMENTS // length
+        return min(rows, limbs.MOST_STATES) if self._needs_states(count, length) else rows
 
     def sum(self, chunks: Chunks, rows: int, count: int, length: int, numbers: Sequence[float]) -> Outcome:
         problem, word = self.problem, self.accumulator.word
@@ -77,10 +75,9 @@ def to_store(problem: Problem, data: Data, outcome: Outcome) -> list[tuple[int, 
 
 def store(target: Array, values: Sequence[Array | None], name: str) -> None:
     parts = [target.real, target.imag] if dtypes.is_complex(name) else [target]
+    scalar = dtypes.TYPES[name].scalar
     for part, value in zip(parts, [*values, None], strict=False):
-        part[...] = (
-            0 if value is None else rounding.result_bits(value, dtypes.TYPES[name].scalar).reshape(part.shape)
-        )
+        part[...] = 0 if value is None else rounding.result_bits(value, scalar).reshape(part.shape)
 
 
 def _pairwise_sum(rows: Array) -> Array:
@@ -96,7 +93,7 @@ def _pairwise_sum(rows: Array) -> Array:
 
 def round_state(state: int, result: str, out: int) -> None:
     with ieee_arithmetic():
-        total = rounding.value_of(limbs.leading_bits(state_at(state)), result)
+        total = rounding.value_of(limbs.leading_bits(limbs.state_at(state)), result)
         store(view_of(out, result, (), ()), [total], result)
 
 
@@ -106,7 +103,3 @@ def divide_states(problem: Problem, states: Array, count: int, numbers: Sequence
         totals = list(map(limbs.leading_bits, states[:, None]))
         outcome = problem.outcome(functions, totals, np.full(1, float(count)), numbers)
     return [part.item() for part in outcome.values]
-
-
-def state_at(address: int) -> Array:
-    return view_of(address, "int64", (1, STATE_WORDS), (STATE_WORDS, 1))

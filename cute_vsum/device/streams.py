@@ -18,7 +18,7 @@ def id_of(stream: int) -> int | None:
     """Return what no other stream has or will have, if there is such a thing."""
     if stream == PER_THREAD_STREAM:
         return None
-    error, stream_id = _driver().cuStreamGetId(stream)
+    error, stream_id = driver().cuStreamGetId(stream)
     return None if error else int(stream_id)
 
 
@@ -26,23 +26,15 @@ def current_place(index: int) -> Hashable:
     """Return a key for a device's current stream and any capture on it, or None. Its work runs in order."""
     stream = torch_private.current_stream(index)
     if stream != DEFAULT_STREAM:
-        error, status, capture_id, *_ = _driver().cuStreamGetCaptureInfo(stream)
+        error, status, capture_id, *_ = driver().cuStreamGetCaptureInfo(stream)
         if error or status:  # a capturing stream refuses to give its ID
             return None if error else (index, stream, int(capture_id))
     stream_id = id_of(stream)
     return None if stream_id is None else (index, stream_id)
 
 
-def current_context() -> Any:
-    return _driver().cuCtxGetCurrent()[1]
-
-
-def set_context(context: Any) -> None:
-    _driver().cuCtxSetCurrent(context)
-
-
 @cache
-def _driver() -> Any:
-    from cuda.bindings import driver  # not at the top: CPU users need not load it
+def driver() -> Any:
+    from cuda.bindings import driver as bindings  # not at the top: CPU users need not load it
 
-    return driver
+    return bindings

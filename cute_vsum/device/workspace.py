@@ -9,7 +9,6 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -42,10 +41,8 @@ def workspace_for(index: int, stream: int, words: int) -> Workspace:
     """Return at least `words` of workspace for the current device and stream."""
     if stream != streams.DEFAULT_STREAM and torch.cuda.is_current_stream_capturing():
         return _with_lock(_zeros(index, words))
-    stream_id = streams.id_of(stream)
-    return (
-        _owned.get((index, stream_id)) or _adopt(index, stream, stream_id) or _borrow(index, stream_id, words)
-    )
+    owner = streams.id_of(stream)
+    return _owned.get((index, owner)) or _adopt(index, stream, owner) or _borrow(index, owner, words)
 
 
 def buffers() -> list[torch.Tensor]:
@@ -94,12 +91,11 @@ def _zeros(index: int, words: int) -> torch.Tensor:
 def _lasting_zeros(index: int, words: int) -> torch.Tensor:
     # This thread's allocations may be going to a private pool, as when torch.compile warms up a CUDA
     # graph. Such a pool's owner reuses or releases memory that it does not know to be ours.
-    return in_new_thread(
-        partial(_zeros_on, torch.cuda.current_stream(index), streams.current_context(), words)
-    )
+    stream, context = torch.cuda.current_stream(index), streams.driver().cuCtxGetCurrent()[1]
 
+    def allocate() -> torch.Tensor:
+        with torch.cuda.device(index), torch.cuda.stream(stream):
+            streams.driver().cuCtxSetCurrent(context)  # a new thread starts in the primary one
+            return _zeros(index, words)
 
-def _zeros_on(stream: torch.cuda.Stream, context: Any, words: int) -> torch.Tensor:
-    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
-        streams.set_context(context)  # a new thread starts in the primary one
-        return _zeros(stream.device_index, words)
+    return in_new_thread(allocate)

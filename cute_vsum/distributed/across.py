@@ -44,13 +44,8 @@ class SumAcross:
         return result.view(self._reduction.mapping.result_shape(own[0].shape, None))  # type: ignore[union-attr]
 
     def _from_subtotals(self, own: Tensors) -> Tensor:
-        weight = self._term.weight
-        if (
-            self._epilogue.divides
-            and weight is not None
-            and own[weight].requires_grad
-            and torch.is_grad_enabled()
-        ):
+        weight = self._term.weight if self._epilogue.divides else None
+        if weight is not None and own[weight].requires_grad and torch.is_grad_enabled():
             return self._with_learned_weights([*own[:weight], own[weight].double(), *own[weight + 1 :]])
         pieces = [subtotals.pieces_of(*part, self._wide, self._count) for part in self._sums_behind(own)]
         if self._epilogue.is_identity:
@@ -81,12 +76,8 @@ class SumAcross:
         term, terms = self._term, self._reduction._replace(epilogue=ROUND, default_float=None)
         if not (self._epilogue.divides and (term.is_selective or term.is_weighted)):
             return [(terms, own)]
-        mask, plain = (
-            counted(term, own, [own[mask] for mask in term.masks]),
-            terms._replace(operands=("tensor",), term=INPUT),
-        )
-        first, *masks = [
-            *([] if term.weight is None else [own[term.weight]]),
-            *([] if mask is None else [mask]),
-        ]
+        mask = counted(term, own, [own[position] for position in term.masks])
+        weights = None if term.weight is None else own[term.weight]
+        first, *masks = (operand for operand in (weights, mask) if operand is not None)
+        plain = terms._replace(operands=("tensor",), term=INPUT)
         return [(terms, own), (plain.masked() if masks else plain, [first.expand(own[0].shape), *masks])]

@@ -1,7 +1,6 @@
 """Sums over a list that holds DTensors. Every rank gets a plain tensor, and no gradient flows through it."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,8 +8,7 @@ from torch import Tensor
 
 from cute_vsum import runtime
 from cute_vsum.distributed import ranks, shards, shares, subtotals
-from cute_vsum.distributed.kinds import Kind, kinds_of
-from cute_vsum.distributed.shares import Share
+from cute_vsum.distributed.shares import Kind, Share, kinds_of
 from cute_vsum.ir import ROUND, Listed, Reduction
 from cute_vsum.ops import operator
 from cute_vsum.runtime import checks, memory, states
@@ -52,7 +50,7 @@ def checked_kinds(tensors: Tensors) -> list[Kind]:
 def check(reduction: Reduction, tensors: Tensors, kinds: Sequence[Kind], out: Tensor | None) -> torch.dtype:
     """Return the result type."""
     firsts = [kind.positions[0] for kind in kinds]
-    result = checks.check_types(reduction, tensors, out, firsts, any_devices=True)
+    result = checks.check_types(reduction, tensors, out, firsts, apart=True)
     checks.check_shapes(reduction, tensors, out, None)
     if checks.needs_derivative(tensors):
         raise RuntimeError(
@@ -77,10 +75,8 @@ def met_subtotals(
     reduction: Reduction, dtype: torch.dtype, found: Sequence[Share], device: torch.device
 ) -> tuple[Tensor | None, Tensor]:
     """Return the states of the shares that need them, if any, and a vector of all ranks' other subtotals."""
-    exact, rough = (
-        None,
-        [torch.empty(0, dtype=subtotals.subtotal_type(dtype, reduction.epilogue), device=device)],
-    )
+    wide = subtotals.subtotal_type(dtype, reduction.epilogue)
+    exact, rough = None, [torch.empty(0, dtype=wide, device=device)]
     for share in found:
         are_states, met = _met(reduction, dtype, share, [share.tensors])
         if share.counts and are_states:
@@ -108,19 +104,21 @@ def met_maxima(found: Sequence[Share], device: torch.device) -> Tensor:
 def _each(reduction: Reduction, dtype: torch.dtype, found: Sequence[Share], device: torch.device) -> Tensor:
     by_position: dict[int, Tensor] = {}
     for share in found:
-        if not share.groups:
-            results = _sum_here(reduction, share.tensors)
-        else:
-            are_states, met = _met(reduction, dtype, share, [[tensor] for tensor in share.tensors])
-            finish = partial(
-                subtotals.of_states if are_states else subtotals.rounded, epilogue=reduction.epilogue
-            )
-            results = torch.stack([finish(own, dtype) for own in met]) if are_states else finish(met, dtype)
+        results = _each_of(reduction, dtype, share)
         if len(found) == 1 and share.positions == sorted(share.positions):
             return results
         by_position.update(zip(share.positions, results.to(device).unbind(), strict=True))
     ordered = [by_position[position] for position in sorted(by_position)]
     return torch.stack(ordered) if ordered else torch.empty(0, dtype=dtype, device=device)
+
+
+def _each_of(reduction: Reduction, dtype: torch.dtype, share: Share) -> Tensor:
+    if not share.groups:
+        return _sum_here(reduction, share.tensors)
+    are_states, met = _met(reduction, dtype, share, [[tensor] for tensor in share.tensors])
+    if are_states:
+        return torch.stack([subtotals.of_states(own, dtype, reduction.epilogue) for own in met])
+    return subtotals.rounded(met, dtype, reduction.epilogue)
 
 
 def _met(reduction: Reduction, dtype: torch.dtype, share: Share, sublists: list[Any]) -> tuple[bool, Tensor]:

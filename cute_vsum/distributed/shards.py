@@ -114,9 +114,7 @@ def view_as_real(tensor: DTensor) -> Tensor:
     """For a norm, so any conjugate bit is dropped. Torch's own view would gather uneven shards."""
     tensor = unambiguous(tensor)
     mesh, placements, shape = tensor.device_mesh, tensor.placements, (*tensor.shape, 2)
-    settled = [
-        new if old.is_partial() else old for old, new in zip(placements, replicated(mesh), strict=True)
-    ]
+    settled = [replicated(mesh)[0] if own.is_partial() else own for own in placements]
     local = tensor.to_local(grad_placements=settled)
     parts = torch.view_as_real(local.conj() if local.is_conj() else local)
     whole: Tensor = from_local(parts, mesh, placements, shape)

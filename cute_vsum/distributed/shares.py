@@ -1,18 +1,26 @@
-"""Sorts a list's tensors into shares: those whose subtotals meet in the same ranks."""
+"""Sorts a list's tensors, with one look at each: by kind, and by the ranks in which their subtotals meet."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from cute_vsum.distributed import shards
-from cute_vsum.distributed.kinds import Kind
 from cute_vsum.distributed.ranks import Group, RankGrid
-from cute_vsum.distributed.shards import Mesh
+from cute_vsum.distributed.shards import Mesh, Placement
 from cute_vsum.support import Tensors
+
+
+class Kind(NamedTuple):
+    """Tensors of one mesh, placements, device, type and layout."""
+
+    mesh: Mesh  # None for plain tensors
+    placements: Sequence[Placement]
+    positions: list[int]
+    local: list[Tensor]
 
 
 class Share(NamedTuple):
@@ -23,6 +31,23 @@ class Share(NamedTuple):
     positions: list[int]
     tensors: list[Tensor]
     counts: bool = True  # or else this rank only joins its collectives
+
+
+def kinds_of(tensors: Sequence[Any]) -> list[Kind]:
+    """The kinds are in the list's order, and so in the same order on every rank."""
+    found: dict[tuple[Any, ...], Kind] = {}
+    latest, kind = None, None
+    with torch.no_grad():  # where `to_local` takes no time
+        for position, tensor in enumerate(tensors):
+            mesh, placements, own = None, (), tensor
+            if shards.is_dtensor(tensor):
+                mesh, placements, own = tensor.device_mesh, tensor.placements, tensor.to_local()
+            key = mesh, placements, own.device, own.dtype, own.layout, own.is_nested
+            if kind is None or key != latest:  # placements are slow to hash
+                latest, kind = key, found.setdefault(key, Kind(mesh, placements, [], []))
+            kind.positions.append(position)
+            kind.local.append(own)
+    return list(found.values())
 
 
 @contextmanager
@@ -42,11 +67,8 @@ def all_present(tensors: Tensors, kinds: Sequence[Kind]) -> Iterator[list[Share]
 
 def counted_in(group: Group, tensors: Tensors, kinds: Sequence[Kind]) -> list[Share]:
     """Return the shares that this rank brings to a group. A mesh's first rank in it speaks for the others."""
-    return [
-        share._replace(counts=_is_first(share.mesh, group))
-        for share in _split(tensors, kinds)
-        if _is_present(share)
-    ]
+    present = filter(_is_present, _split(tensors, kinds))
+    return [share._replace(counts=_is_first(share.mesh, group)) for share in present]
 
 
 def _is_present(share: Share) -> bool:

@@ -13,8 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from cute_vsum.distributed import many, ranks, shares, subtotals
-from cute_vsum.distributed.kinds import kinds_of
 from cute_vsum.distributed.ranks import Group
+from cute_vsum.distributed.shares import kinds_of
 from cute_vsum.ir import Listed, Reduction
 from cute_vsum.ops import exact_states
 from cute_vsum.runtime import states

@@ -17,6 +17,8 @@ from cute_vsum.support import Tensors
 
 WORD = 2.0**64
 
+Numbers = Sequence[float]  # the epilogue's
+
 
 def add_to_states(targets: Tensor, reduction: Reduction, tensors: Tensors, others: Tensors = ()) -> None:
     """Add real parts to the first state, and imaginary ones to the next. `others` are the later operands."""
@@ -60,7 +62,7 @@ def rounded(subtotals: Tensor, dtype: torch.dtype, epilogue: Epilogue = ROUND) -
 
 
 def of_totals(
-    totals: Tensor, dtype: torch.dtype, epilogue: Epilogue, divisors: Tensor | int, numbers: Sequence[float]
+    totals: Tensor, dtype: torch.dtype, epilogue: Epilogue, divisors: Tensor | int, numbers: Numbers
 ) -> Tensor:
     """Take totals of `subtotal_type`. The divisors are float64, or one count."""
     if not epilogue.divides:
@@ -73,11 +75,7 @@ def of_totals(
 
 
 def of_states(
-    states: Tensor,
-    dtype: torch.dtype,
-    epilogue: Epilogue = ROUND,
-    count: int = 1,
-    numbers: Sequence[float] = (),
+    states: Tensor, dtype: torch.dtype, epilogue: Epilogue = ROUND, count: int = 1, numbers: Numbers = ()
 ) -> Tensor:
     """Take one output's states: one for each part of a subtotal, then one for any divisor."""
     if epilogue.is_identity:

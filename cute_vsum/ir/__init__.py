@@ -5,10 +5,3 @@ from cute_vsum.ir.mappings import TOTAL, Along, Gathered, Grouped, Listed, Mappi
 from cute_vsum.ir.problem import Factor, Leading, Outcome, Problem, Product, lower
 from cute_vsum.ir.reduction import NO_EXTRAS, Extras, Precision, Reduction, Strategy, describe, norm_of_order
 from cute_vsum.ir.terms import INPUT, Factored, Transform, factored
-
-__all__ = [
-    "INPUT", "MEAN", "NO_EXTRAS", "ROOT", "ROUND", "TOTAL", "UNROUNDED", "Along", "Epilogue", "Extras",
-    "Factor", "Factored", "Gathered", "Grouped", "Leading", "Listed", "Mapping", "Outcome", "Precision",
-    "Problem", "Product", "Reduction", "Strategy", "Transform", "describe", "factored", "lower",
-    "norm_of_order", "resolved", "row_dim",
-]  # fmt: skip

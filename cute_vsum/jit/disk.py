@@ -105,6 +105,5 @@ def _is_own_group(gid: int) -> bool:
         return False
     if group.gr_name != user.pw_name or gid != user.pw_gid:
         return False
-    return {*group.gr_mem, *(other.pw_name for other in pwd.getpwall() if other.pw_gid == gid)} <= {
-        user.pw_name
-    }
+    members = {*group.gr_mem, *(other.pw_name for other in pwd.getpwall() if other.pw_gid == gid)}
+    return members <= {user.pw_name}

@@ -11,6 +11,7 @@ from pathlib import Path
 
 DSL = "nvidia-cutlass-dsl"
 DISTRIBUTIONS = (DSL, f"{DSL}-libs-base", f"{DSL}-libs-cu12", f"{DSL}-libs-cu13", "apache-tvm-ffi")
+COMPILED_FOLDERS = "ir", "jit", "kernels", "plan"
 # The oldest that the DSL's own documentation allows.
 SUPPORTED_DRIVER = 12090
 SUPPORTED_DRIVER_NAME = "575.51.03 (CUDA 12.9)"
@@ -47,9 +48,7 @@ def driver_name() -> str:
 def fingerprint() -> str:
     """Return a digest of our kernel source, the toolchain and the host."""
     package = Path(__file__).parent.parent
-    sources = sorted(
-        path for folder in ("ir", "jit", "kernels", "plan") for path in (package / folder).rglob("*.py")
-    )
+    sources = sorted(path for folder in COMPILED_FOLDERS for path in (package / folder).rglob("*.py"))
     facts = (
         [version_of(name) for name in DISTRIBUTIONS],
         # An entry names the runtime libraries of one installation.

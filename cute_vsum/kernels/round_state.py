@@ -6,7 +6,7 @@ from cute_vsum.kernels.primitives import limbs, memory, rounding
 from cute_vsum.kernels.start import start
 from cute_vsum.plan.arguments import Arguments
 from cute_vsum.plan.spec import KernelSpec
-from cute_vsum.plan.superaccumulator import LIMBS, OVERFLOW, STATE_WORDS
+from cute_vsum.plan.superaccumulator import LIMB_COUNT, OVERFLOW, STATE_WORDS
 
 
 @cute.kernel
@@ -20,7 +20,7 @@ def round_state_kernel(spec: Constexpr[KernelSpec], state: Int64, out: Int64) ->
 
 
 def _round(spec: KernelSpec, cells: cute.Pointer, out: Int64) -> None:
-    total = limbs.leading_bits(range(LIMBS), cells, 1)
+    total = limbs.leading_bits(range(LIMB_COUNT), cells, 1)
     overflowed = cells[OVERFLOW] != 0
     total = total._replace(special=total.special + limbs.infinities(overflowed, overflowed))
     bits = rounding.result_bits(spec.problem.result, limbs.value_of(total, spec.problem.result), spec.arch)

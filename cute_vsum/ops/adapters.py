@@ -56,8 +56,12 @@ def _sum(
         result=checks.result_name(dtype),
     )
     extras = Extras(() if empty is None or not reduction.epilogue.numbers else (empty,), size)
-    result, *others = operator.call(reduction, [own for own in tensors if own is not None], extras)
+    result, *others = operator.call(reduction, _present(tensors), extras)
     return result, others[0] if others else result.detach().new_empty(0)
+
+
+def _present(tensors: Sequence[Tensor | None]) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor is not None]
 
 
 def _reduce_terms(tensor: Tensor, weights: Any, where: Any, dim: Any, keepdim: bool, *options: Any) -> Pair:
@@ -94,9 +98,7 @@ def _through_unlisted(text: str, tensors: list[Tensor], numbers: list[float], si
 
 def _unlisted(text: str, numbers: list[float], size: Any, *slots: Tensor | None) -> tuple[Tensor, ...]:
     """No result is a bool, so those stand for the auxiliaries that are absent."""
-    results = torch.ops.cute_vsum.reduction.default(
-        text, [own for own in slots if own is not None], numbers, size
-    )
+    results = torch.ops.cute_vsum.reduction.default(text, _present(slots), numbers, size)
     return *results, *(results[0].new_empty(0, dtype=torch.bool) for _ in range(3 - len(results)))
 
 

@@ -14,6 +14,7 @@ from cute_vsum.ops import derivatives, operator
 from cute_vsum.ops.saved import Saved, with_summed_dims
 from cute_vsum.runtime import Results, memory
 from cute_vsum.support import Tensors, torch_private
+from cute_vsum.support.torch_private import below_autograd, forward_mode
 
 _factored = lru_cache(1024)(factored)
 _shape_and_type = attrgetter("shape", "dtype")
@@ -30,14 +31,8 @@ class Sum(torch_private.SingleLevelFunction):
         run, reduction, extras = job
         results, term = run(tensors, None, extras, True), _factored(reduction.term)
         is_bare = len(results) == 1 and reduction.term == INPUT and type(reduction.mapping) is Along
-        ctx.facts = (
-            reduction,
-            term,
-            extras.size,
-            results[0].dtype,
-            list(map(_shape_and_type, tensors)),
-            is_bare,
-        )
+        inputs = list(map(_shape_and_type, tensors))
+        ctx.facts = reduction, term, extras.size, results[0].dtype, inputs, is_bare
         if not is_bare:
             needed = derivatives.needed_tensors(reduction, term, tensors, ctx.needs_input_grad[1:])
             ctx.save_for_backward(*needed, *results[1:])
@@ -54,16 +49,14 @@ class Sum(torch_private.SingleLevelFunction):
             gradient = (gradient * 1).to_dense()  # `to_dense` misreads values whose strides are zero
         shape, input_type = inputs[0]
         if is_bare and not reduction.epilogue.divides and dtype is input_type and gradient is not None:
-            return None, with_summed_dims(reduction.mapping, gradient, len(shape)).expand(
-                shape
-            )  # the commonest
+            return None, with_summed_dims(reduction.mapping, gradient, len(shape)).expand(shape)
         saved = _saved(ctx, ctx.saved_tensors)
         return None, *derivatives.gradients(saved, gradient, others, ctx.needs_input_grad[1:])
 
     @staticmethod
     def jvp(ctx: Any, _job: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
         # Torch turns forward mode off in here, which would hide this formula from an outer torch.func.jvp.
-        with torch_private.forward_mode(True):
+        with forward_mode(True):
             primals = [_unpack(dual).primal for dual in ctx.saved_tensors]
             return derivatives.result_tangents(_saved(ctx, primals), tangents)
 
@@ -76,8 +69,9 @@ def record(run: Callable[..., Results], reduction: Reduction, tensors: Tensors, 
 
 def record_in_operator(reduction: Reduction, tensors: Tensors, extras: Extras) -> Results:
     """Be the operator's autograd kernel. torch.func comes here once for each level of differentiation."""
+    again = partial(operator.call, reduction, tensors, extras)
     if reduction.initial:  # no gradient flows into a state
-        return _redispatch(False, False, partial(operator.call, reduction, tensors, extras))
+        return _redispatch(False, False, again)
     call = runtime.find(reduction, tensors, None, extras.size)
     if call is None and not torch_private.is_watched() and memory.are_plain(tensors):
         call = runtime.prepare(reduction, reduction, tensors, None, extras.size)
@@ -87,18 +81,13 @@ def record_in_operator(reduction: Reduction, tensors: Tensors, extras: Extras) -
             return record(call.run, reduction, tensors, extras)
         return call.run(tensors, None, extras, True)
     modes = torch.is_grad_enabled(), torch_private.is_forward_mode_enabled()
-    run = partial(_redispatch, *modes, partial(operator.call, reduction, tensors, extras))
     with torch_private.on_this_level():
-        return record(run, reduction, tensors, extras)
+        return record(partial(_redispatch, *modes, again), reduction, tensors, extras)
 
 
 def _redispatch(backward: bool, forward: bool, call: Callable[[], Results], *_: Any) -> Results:
     """Outer levels must find the modes as they were before `Sum.forward`."""
-    with (
-        torch.set_grad_enabled(backward),
-        torch_private.forward_mode(forward),
-        torch_private.below_autograd(),
-    ):
+    with torch.set_grad_enabled(backward), forward_mode(forward), below_autograd():
         return call()
 
 

@@ -31,13 +31,10 @@ def _with_a_kept_dim(
     reduction: Reduction, tensors: Tensors, extras: Extras, batch_dims: BatchDims, batch: int
 ) -> Results:
     count, ndim = len(reduction.operands), tensors[0].dim() - (batch_dims[0] is not None)
-    first, *others = (_batch_first(tensors[own], batch_dims[own], max(ndim, 1)) for own in range(count))
-    mapping: Any = reduction.mapping
-    mapping = mapping._replace(
-        dims=tuple(dim % max(ndim, 1) + 1 for dim in mapping.dims or range(max(ndim, 1)))
-    )
-    if isinstance(mapping, Along) and not ndim:
-        mapping = mapping._replace(keepdim=False)
+    least = max(ndim, 1)
+    first, *others = (_batch_first(tensors[own], batch_dims[own], least) for own in range(count))
+    dims = tuple(dim % least + 1 for dim in reduction.mapping.dims or range(least))
+    mapping = reduction.mapping._replace(dims=dims) if ndim else Along(dims)  # type: ignore[call-arg]
     tensors = [first.expand(batch, *first.shape[1:]), *others, *tensors[count:]]
     return operator.call(reduction._replace(mapping=mapping, strategy="auto"), tensors, extras)
 
@@ -52,10 +49,8 @@ def _sample_by_sample(
         is_index = isinstance(mapping, Grouped) and mapping.labels == "index"
         no_rows = batches[count].new_full(batches[count].shape[1:], -1 if is_index else 0)
         return _with_a_kept_dim(reduction, [*tensors[:count], no_rows], extras, batch_dims, batch)
-    samples = [[own[index % len(own)] for own in batches] for index in range(batch)]
-    results = [
-        operator.call(reduction, sample, extras) for sample in samples or [[own[:0] for own in batches]]
-    ]
+    samples = [[own[at % len(own)] for own in batches] for at in range(batch)] or [[x[:0] for x in batches]]
+    results = [operator.call(reduction, sample, extras) for sample in samples]
     return tuple(torch.stack(own)[:batch] for own in zip(*results, strict=True))
 
 

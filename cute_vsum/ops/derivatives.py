@@ -7,15 +7,16 @@ that is not.
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import compress
 from math import prod
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from cute_vsum.ir import INPUT, MEAN, TOTAL, Factored, Gathered, Listed, Reduction, resolved
+from cute_vsum.ir import INPUT, MEAN, ROUND, TOTAL, Factored, Gathered, Grouped, Listed, Reduction, resolved
 from cute_vsum.ir.terms import differentiate
-from cute_vsum.ops import gather, products, slabs
+from cute_vsum.ops import products, slabs
 from cute_vsum.ops.products import both, widened, widest
 from cute_vsum.ops.saved import Saved
 from cute_vsum.runtime.checks import NAMES
@@ -52,17 +53,15 @@ def gradients(saved: Saved, gradient: Tensor | None, others: Changes, wanted: Se
         if of_divisors is None:
             return found
         gradient = torch.zeros_like(of_divisors)
-    if isinstance(mapping, Gathered):
-        return gather.transposed(saved.reduction, gradient, saved.labels, saved.shape), None
+    if isinstance(mapping, Gathered):  # a sum by the same index
+        transposed = saved._replace(size=saved.shape[saved.grouped_dim])
+        return transposed.sum_alike(saved.reduction.replaced(Grouped(mapping.dims)), [gradient])[0], None
     factor = _through_epilogue(saved, gradient)
     if isinstance(mapping, Listed):
         factors = factor.unbind() if mapping.each else [factor] * len(wanted)
-        return [
-            _operand_gradient(_listed(saved, index), 0, _input_gradient, factors[index])
-            if is_wanted
-            else None
-            for index, is_wanted in enumerate(wanted)
-        ]
+        for index in compress(range(len(wanted)), wanted):
+            found[index] = _operand_gradient(_listed(saved, index), 0, _input_gradient, factors[index])
+        return found
 
     factor = saved.ready_to_spread(factor)
     if wanted[0]:
@@ -77,9 +76,7 @@ def gradients(saved: Saved, gradient: Tensor | None, others: Changes, wanted: Se
 def result_tangents(saved: Saved, tangents: Changes) -> tuple[Tensor | None, ...]:
     reduction, mapping = saved.reduction, saved.reduction.mapping
     wide = saved.dtype if reduction.epilogue.is_identity else torch.promote_types(saved.dtype, torch.float64)
-    plain = Reduction(
-        mapping=mapping, precision=reduction.precision, strategy=reduction.strategy, result=NAMES[wide]
-    )
+    plain = reduction._replace(operands=("tensor",), term=INPUT, epilogue=ROUND, result=NAMES[wide])
     zero = next(tangent for tangent in tangents if tangent is not None).new_zeros((), dtype=saved.dtype).real
     if isinstance(mapping, Listed):  # not as a list, which torch.autograd.functional cannot batch
         terms = [
@@ -200,9 +197,8 @@ def _input_gradient(factor: Tensor, saved: Saved) -> Tensor:
     counted = _counted_with_divisor(saved) if is_guarded else saved.counted()
     weights = [] if saved.weights is None else [saved.weights]
     factor = widest(factor) if weights and power > 1 else factor
-    return products.masked_product(
-        factor, weights + _input_slopes(saved, counted), counted, shape, dtype, power
-    )
+    others = weights + _input_slopes(saved, counted)
+    return products.masked_product(factor, others, counted, shape, dtype, power)
 
 
 def _term_tangent(saved: Saved, tangent: Tensor, counted: Tensor | None) -> Tensor:
@@ -244,16 +240,13 @@ def _weight_gradient(
     index: int, mean: WeightedMean | None, divisor_factor: Tensor | None, factor: Tensor, saved: Saved
 ) -> Tensor:
     (shape, dtype), counted, factor = saved.inputs[index], saved.counted(), saved.spread(factor)
-    divisor_part = None if divisor_factor is None else products.summed_product(
-        saved.spread(divisor_factor).expand(saved.shape), None, counted, shape, dtype
-    )  # fmt: skip
-    if mean is not None:
-        counted = both(counted, saved.spread(mean.is_filled))
-    slope = _weight_slope(saved, counted, None if mean is None else saved.spread(mean.means))
+    summed = partial(products.summed_product, shape=shape, dtype=dtype)
+    moving = counted if mean is None else both(counted, saved.spread(mean.is_filled))
+    slope = _weight_slope(saved, moving, None if mean is None else saved.spread(mean.means))
     if slope.is_complex():
-        gradient = products.summed_product(
-            (factor.conj() * widened(slope, factor.dtype)).real, None, counted, shape, dtype
-        )
+        gradient = summed((factor.conj() * widened(slope, factor.dtype)).real, None, moving)
     else:
-        gradient = products.summed_product(slope, factor.real, counted, shape, dtype)
-    return gradient if divisor_part is None else gradient + divisor_part
+        gradient = summed(slope, factor.real, moving)
+    if divisor_factor is None:
+        return gradient
+    return gradient + summed(saved.spread(divisor_factor).expand(saved.shape), None, counted)

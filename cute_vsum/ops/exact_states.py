@@ -15,10 +15,7 @@ from cute_vsum.support.torch_private import PLAIN_TYPES, without_transforms
 
 
 def adding(
-    weights: Tensor | None = None,
-    where: Tensor | None = None,
-    transform: str | None = None,
-    ignore_nan: bool = False,
+    weights: Tensor | None, where: Tensor | None, transform: str | None, ignore_nan: bool
 ) -> tuple[Reduction, list[Tensor]]:
     """Return the reduction that adds such terms to a state, and the operands that go beside each input."""
     checks.check_flag("ignore_nan", ignore_nan)

@@ -26,9 +26,8 @@ def call(reduction: Reduction, tensors: Sequence[Tensor], extras: Extras = NO_EX
         reduction = reduction._replace(mapping=mapping._replace(is_sorted=True))
     # Torch 2.8 cannot save a program with a NaN, so an absent number stands for that.
     numbers = [] if all([number != number for number in extras.numbers]) else list(extras.numbers)  # noqa: C419
-    return tuple(
-        torch.ops.cute_vsum.reduction.default(encode(reduction), list(tensors), numbers, extras.size)
-    )
+    results = torch.ops.cute_vsum.reduction.default(encode(reduction), list(tensors), numbers, extras.size)
+    return tuple(results)
 
 
 def _may_share_sort(mapping: Grouped, tensor: Tensor) -> bool:

@@ -12,6 +12,8 @@ from cute_vsum.runtime.checks import NAMES
 from cute_vsum.runtime.memory import has_storage
 from cute_vsum.support import Tensors, torch_private
 
+Mask = Tensor | None  # the positions that count; None leaves all
+
 # Torch promotes none of these with a float.
 UNPROMOTED = frozenset((torch.float8_e4m3fn, torch.float8_e5m2, torch.uint16, torch.uint32, torch.uint64))
 # A float32 cannot hold these.
@@ -57,19 +59,14 @@ def value_of(term: Factored, tensor: Tensor) -> Tensor:
     return evaluate(torch, term.value, [argument_of(tensor)]) if term.is_computed else computable(tensor)
 
 
-def safe(tensor: Tensor, counted: Tensor | None) -> Tensor:
+def safe(tensor: Tensor, counted: Mask) -> Tensor:
     """Zero what does not count, because a NaN there would reach a higher derivative even through `where`."""
     tensor = computable(tensor)
     return tensor if counted is None else torch.where(counted, tensor, 0)
 
 
 def masked_product(
-    factor: Tensor,
-    others: Tensors,
-    counted: Tensor | None,
-    shape: torch.Size,
-    dtype: torch.dtype,
-    scale: int = 1,
+    factor: Tensor, others: Tensors, counted: Mask, shape: torch.Size, dtype: torch.dtype, scale: int = 1
 ) -> Tensor:
     """Multiply a small `factor` by tensors that may have the input's size, and round to `dtype`.
 
@@ -98,9 +95,9 @@ def masked_product(
             torch.mul(last, factor, out=product)
         else:
             torch.addcmul(factor.new_zeros(()), last, factor, value=scale, out=product)
-        return (
-            product if counted is None else torch.where(counted, product, product.new_zeros(()), out=product)
-        )
+        if counted is not None:
+            torch.where(counted, product, product.new_zeros(()), out=product)
+        return product
     # ReLU's backward is `where(counted, factor, 0)`, without the launch that makes the zero.
     gradient: Tensor = torch.ops.aten.threshold_backward.default(_as(factor, dtype), counted, 0)
     return gradient if gradient.shape == shape else gradient.expand(shape)
@@ -111,7 +108,7 @@ def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def summed_product(
-    values: Tensor, factor: Tensor | None, counted: Tensor | None, shape: torch.Size, dtype: torch.dtype
+    values: Tensor, factor: Tensor | None, counted: Mask, shape: torch.Size, dtype: torch.dtype
 ) -> Tensor:
     """Return `values * factor`, summed over the dimensions along which `shape` was broadcast."""
     added = values.dim() - len(shape)
@@ -125,13 +122,13 @@ def summed_product(
     return operator.call(reduction, operands)[0].view(shape).to(dtype)
 
 
-def both(mask: Tensor | None, other: Tensor) -> Tensor:
-    """Return the positions that two masks leave, laid out like the first. None leaves all."""
+def both(mask: Mask, other: Tensor) -> Tensor:
+    """Return the positions that two masks leave, laid out like the first."""
     return other if mask is None else mask & other
 
 
-def counted(term: Factored, operands: Tensors, masks: Tensors) -> Tensor | None:
-    """Return the positions that all the masks leave, and that the term does not skip. None leaves all."""
+def counted(term: Factored, operands: Tensors, masks: Tensors) -> Mask:
+    """Return the positions that all the masks leave, and that the term does not skip."""
     if term.skips_nan:
         values = value_of(term, operands[0].detach())
         parts = [values.imag, values.real] if values.is_complex() else [values]

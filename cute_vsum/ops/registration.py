@@ -53,7 +53,7 @@ def _run(reduction: Reduction, tensors: Tensors, extras: Extras) -> Results:
 
 def _run_fake(reduction: Reduction, tensors: Tensors, extras: Extras) -> Results:
     tensors = tensors[: len(tensors) - reduction.initial]
-    result = checks.check_types(reduction, tensors, None, range(len(tensors)))
+    result = checks.check_types(reduction, tensors, None)
     shape = checks.check_shapes(reduction, tensors, None, extras.size)
     types = [checks.NAMES[operand.dtype] for operand in tensors[: len(reduction.operands)]]
     names = result, *lower(reduction, types, result).auxiliaries

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cute_vsum.ir import Along, Extras, Factored, Grouped, Reduction, row_dim
-from cute_vsum.ops import gather, operator, products
+from cute_vsum.ir import Along, Extras, Factored, Gathered, Grouped, Reduction, row_dim
+from cute_vsum.ops import operator, products
+from cute_vsum.runtime.checks import NAMES
+from cute_vsum.support.torch_private import may_hold
 
 Box = tuple[slice, ...]
 
@@ -23,7 +25,7 @@ class Saved(NamedTuple):
     divisors: Any = None
     unrounded: Any = None
     box: Box | None = None  # the part of the input that `inputs` and `operands` stand for
-    row_groups: Any = None  # as `gather.row_groups` gives them
+    row_groups: Any = None  # each row's group, or the number of groups for a row that has none
 
     @property
     def weights(self) -> Tensor | None:
@@ -63,13 +65,21 @@ class Saved(NamedTuple):
         if not isinstance(mapping, Grouped):
             return saved
         rows = slice(0, self.shape[self.grouped_dim]) if box is None else box[self.grouped_dim]
-        return saved._replace(row_groups=gather.row_groups(mapping, self.labels, self.size, rows))
+        if mapping.labels == "offsets":
+            positions = torch.arange(rows.start, rows.stop, device=self.labels.device)
+            groups = torch.searchsorted(self.labels.long().contiguous(), positions, right=True) - 1
+        else:
+            groups = self.labels[rows].long()
+        return saved._replace(row_groups=torch.where(groups < 0, self.size, groups))
 
     def ready_to_spread(self, tensor: Tensor) -> Tensor:
         """Take a tensor like the result. This step serves every part."""
-        if self.is_grouped:
-            return gather.with_empty_group(tensor, self.grouped_dim)
-        return with_summed_dims(self.reduction.mapping, tensor, len(self.shape))
+        if not self.is_grouped:
+            return with_summed_dims(self.reduction.mapping, tensor, len(self.shape))
+        dim = self.grouped_dim  # it gains the zeros that rows of no group get
+        if not may_hold(tensor.shape[dim] > 0):  # under vmap, `cat` can fail on an empty vector
+            return torch.nn.functional.pad(tensor, (0, 0) * (tensor.dim() - 1 - dim) + (0, 1))
+        return torch.cat([tensor, tensor.new_zeros(*tensor.shape[:dim], 1, *tensor.shape[dim + 1 :])], dim)
 
     def spread(self, ready: Tensor) -> Tensor:
         """Return what broadcasts to this part, and gives each position its output's value."""
@@ -77,7 +87,12 @@ class Saved(NamedTuple):
             return ready if self.box is None else cut(ready, self.box)
         dim = self.grouped_dim
         columns = ready if self.box is None else ready[(*self.box[:dim], slice(None), *self.box[dim + 1 :])]
-        return gather.gather(columns, self.row_groups, dim, self.reduction.precision)
+        if not torch.is_grad_enabled() or ready.dtype == torch.bool:
+            return columns.index_select(dim, self.row_groups)
+        # The backward of `index_select` would add in an order that changes from run to run.
+        precision, result = self.reduction.precision, NAMES[ready.dtype]
+        gather = Reduction(mapping=Gathered((dim,)), precision=precision, result=result)
+        return operator.call(gather, [columns, self.row_groups], Extras(size=self.row_groups.shape[0]))[0]
 
     def counted(self) -> Tensor | None:
         """Return the positions that count, or None if all do, or if their spread gradient is enough."""

@@ -21,10 +21,8 @@ def gradient_in_slabs(saved: Saved, index: int, formula: Formula, factor: Tensor
     pieces = layout.cuts(saved.shape, SLAB_ELEMENTS)
     extents = (1,) * (ndim - len(shape)) + shape
     shared = [dim for dim in range(ndim) if extents[dim] == 1 and len(pieces[dim]) > 1]
-    if shared:
-        saved = saved._replace(
-            inputs=[*saved.inputs[:index], (shape, torch.float64), *saved.inputs[index + 1 :]]
-        )
+    part = shape, torch.float64 if shared else dtype
+    saved = saved._replace(inputs=[*saved.inputs[:index], part, *saved.inputs[index + 1 :]])
 
     def boxes_beside(first: Box) -> "product[Box]":
         return product(*(pieces[dim] if dim in shared else [first[dim]] for dim in range(ndim)))

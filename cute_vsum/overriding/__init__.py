@@ -5,5 +5,3 @@ torch's rules for each operator and then call the runtime.
 """
 
 from cute_vsum.overriding.switch import override
-
-__all__ = ["override"]

@@ -2,14 +2,7 @@
 
 from cute_vsum.plan import grids, tuning
 from cute_vsum.plan.grids import ListTile, SpanTile
-from cute_vsum.plan.spec import (
-    COUNTED_SPLITS,
-    FIRST_PARTIAL_WORD,
-    PARTIAL_WORDS,
-    VECTOR_BYTES,
-    KernelSpec,
-    Step,
-)
+from cute_vsum.plan.spec import COUNTED_SPLITS, FIRST_PARTIAL_WORD, PARTIAL_WORDS, KernelSpec, Step
 from cute_vsum.plan.tuning import Card, DenseRow, DenseTile
 
 MAX_LIST_ENTRIES = 16384  # keeps a launch's partials within the workspace
@@ -38,9 +31,8 @@ def plan_list(spec: KernelSpec, each: bool, most_entries: int, most_count: int, 
     """Plan one total, or one for each, over stretches of up to `most_count` elements in all."""
     spec = _with_tile(spec._replace(mapping="each" if each else "list"), tuning.LIST_TILE)
     stripe = spec.max_threads * spec.items
-    even_share = max(
-        most_count // (tuning.LIST_BLOCKS_PER_MULTIPROCESSOR * card.multiprocessors), stripe * spec.loads
-    )
+    wanted_blocks = tuning.LIST_BLOCKS_PER_MULTIPROCESSOR * card.multiprocessors
+    even_share = max(most_count // wanted_blocks, stripe * spec.loads)
     tile = ListTile(min(even_share, stripe * spec.most_vectors).bit_length() - 1)
     entries = min(most_entries, most_list_entries(spec, each))
     blocks = grids.list_grid(spec, tile, entries, most_count).splits
@@ -55,7 +47,7 @@ def with_countable_splits(spec: KernelSpec, splits: int) -> KernelSpec:
 
 
 def _with_tile(spec: KernelSpec, tile: DenseTile) -> KernelSpec:
-    spec = spec._replace(items=VECTOR_BYTES // max(spec.operand_bytes))
+    spec = spec._replace(items=spec.most_items)
     if spec.has_cells:
         tile = DenseTile(tuning.cell_threads(spec), tuning.cell_loads(spec))
     return spec._replace(max_threads=tile.max_threads, loads=tile.loads)

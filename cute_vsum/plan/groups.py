@@ -11,7 +11,7 @@ from cute_vsum.plan.accumulators import choose_accumulator
 from cute_vsum.plan.arguments import ScatterSizes
 from cute_vsum.plan.grids import ScatterTile, SegmentTile, ceil_div
 from cute_vsum.plan.layout import Axis
-from cute_vsum.plan.planner import Planner
+from cute_vsum.plan.planner import Planner, Sizes
 from cute_vsum.plan.segments import SegmentClass, segment_step
 from cute_vsum.plan.spec import WARP_THREADS, KernelSpec, Plan, Step
 from cute_vsum.plan.strided import NARROW_INDEX_BITS
@@ -54,10 +54,12 @@ class Labels(NamedTuple):
 
 
 class ScatterClass(NamedTuple):
+    """Fields of `KernelSpec`."""
+
     labels: str
     negatives: str
     kept_ndim: int
-    is_wide: bool
+    wide: bool
 
 
 class GroupPlanner:
@@ -79,9 +81,8 @@ class GroupPlanner:
         sort_bytes = SORT_BYTES_PER_ROW * rows + SORT_BYTES_PER_GROUP * job.groups
         if max(rows, job.groups) > MOST_SORTED or sort_bytes + node_bytes > self._memory_limit(job):
             return True
-        table_bytes = (
-            8 * table.words_per_output(self._scatter_spec, rows) * job.groups * table.padded_width(job.width)
-        )
+        outputs = job.groups * table.padded_width(job.width)
+        table_bytes = 8 * table.words_per_output(self._scatter_spec, rows) * outputs
         is_narrow = job.width <= MOST_SCATTERED_COLUMNS
         return is_narrow and table_bytes <= TABLE_BYTES_WORTH_A_SORT + TABLE_BYTES_WORTH_A_ROW * rows
 
@@ -102,25 +103,22 @@ class GroupPlanner:
         firsts = range(0, outputs or 1, each or 1)  # even no outputs have their index checked
         return [ScatterSizes(*whole, first, min(each, outputs - first)) for first in firsts]
 
-    def classify_scatter(
-        self, job: GroupedSum, labels: str, negatives: str
-    ) -> tuple[ScatterClass, tuple[int, ...]]:
+    def classify_scatter(self, job: GroupedSum, labels: str, negatives: str) -> tuple[ScatterClass, Sizes]:
         columns = _padded(job)
         is_wide = max(job.groups, 1) * table.padded_width(job.width) > 2**NARROW_INDEX_BITS
         return ScatterClass(labels, negatives, len(columns), is_wide), sum(columns, job.rows)
 
     def classify_segments(
         self, job: GroupedSum, labels: str, is_sorted: bool, addresses: Sequence[int]
-    ) -> tuple[SegmentClass, tuple[int, ...]]:
+    ) -> tuple[SegmentClass, Sizes]:
         rows, columns = job.rows, _padded(job)
         run, items, readers = columns[0], 1, self._planner.spec.readers
         if run[1] == 1 and run[0] and not run[0] & 1:
             items, readers = self._planner.vectors(run, [rows, *columns], addresses, is_columns=True)
         has_adjacent_rows = 0 < rows[1] < run[1] and not is_sorted
         logs = ((max(size, 1) - 1).bit_length() for size in (rows[0], job.width, job.groups))
-        return SegmentClass(is_sorted, labels, items, readers, len(columns), has_adjacent_rows, *logs), sum(
-            columns, rows
-        )
+        kind = SegmentClass(is_sorted, labels, items, readers, len(columns), has_adjacent_rows, *logs)
+        return kind, sum(columns, rows)
 
     def plan(self, kind: SegmentClass | ScatterClass) -> Plan:
         if isinstance(kind, ScatterClass):
@@ -160,14 +158,6 @@ def _padded(job: GroupedSum) -> list[Axis]:
 
 def _scatter_step(spec: KernelSpec, kind: ScatterClass, card: Card) -> Step:
     is_simple = len(spec.readers) == 1 and spec.problem.channels == 1 and not spec.accumulator.is_heavy
-    threads = 1024 if is_simple and not kind.is_wide else 512  # the others need more registers
-    spec = spec._replace(
-        labels=kind.labels,
-        negatives=kind.negatives,
-        kept_ndim=kind.kept_ndim,
-        summed_ndim=1,
-        wide=kind.is_wide,
-        loads=4,
-        max_threads=threads,
-    )
+    threads = 1024 if is_simple and not kind.wide else 512  # the others need more registers
+    spec = spec._replace(**kind._asdict(), summed_ndim=1, loads=4, max_threads=threads)
     return Step(spec, ScatterTile(SCATTER_THREADS_PER_MULTIPROCESSOR // threads * card.multiprocessors), 0)

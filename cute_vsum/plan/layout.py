@@ -54,9 +54,9 @@ def rows(outputs: int, count: int, operands: int, is_total: bool) -> Job:
     return Job([kept] * (outputs != 1), [summed] * (count != 1), outputs, count, is_total)
 
 
-def broadcast(shape: Sequence[int], strides: Sequence[int], rank: int) -> tuple[int, ...]:
-    """Return a view's strides once it is expanded to `rank` dimensions."""
-    return (0,) * (rank - len(shape)) + tuple(map(mul, strides, map((1).__ne__, shape)))
+def broadcast(shape: Sequence[int], strides: Sequence[int], ndim: int) -> tuple[int, ...]:
+    """Return a view's strides once it is expanded to `ndim` dimensions."""
+    return (0,) * (ndim - len(shape)) + tuple(map(mul, strides, map((1).__ne__, shape)))
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:

@@ -6,6 +6,7 @@ the compiled host function, by way of `plan.grids`.
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from operator import floordiv
 from typing import Any
 
 from cute_vsum.ir import Problem
@@ -113,17 +114,13 @@ class Planner:
         items &= -items  # the largest power of two that divides them all
         if operand == 1:
             return items, ("scalars",) if phase % items else self._vectors
-        return items, tuple(
-            [
-                "same" if not stride else "scalars" if stride != 1 or phase % items else "vector"
-                for stride, phase in zip(run[1:], phases, strict=False)
-            ]
-        )
+        readers = [
+            "same" if not stride else "scalars" if stride != 1 or phase % items else "vector"
+            for stride, phase in zip(run[1:], phases, strict=False)
+        ]
+        return items, tuple(readers)
 
     def _span_readers(self, addresses: Sequence[int]) -> tuple[str, ...]:
         """The kernel aligns the input's vectors. The other operands' follow only if they start alike."""
-        phases = [
-            address // size % self._span_spec.items
-            for address, size in zip(addresses, self._bytes, strict=False)
-        ]
+        phases = [index % self._span_spec.items for index in map(floordiv, addresses, self._bytes)]
         return tuple(["vector" if phase == phases[0] else "scalars" for phase in phases])

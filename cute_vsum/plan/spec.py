@@ -102,6 +102,10 @@ class KernelSpec(NamedTuple):
         return tuple(TYPES[name].size for name in self.problem.operands)
 
     @property
+    def most_items(self) -> int:
+        return VECTOR_BYTES // max(self.operand_bytes)
+
+    @property
     def width(self) -> int:
         """The outputs that one thread adds to."""
         return self.items if self.mapping in ("columns", "segments", "sorted") else 1

@@ -5,15 +5,7 @@ from typing import NamedTuple
 from cute_vsum.plan import grids, tiles, tuning
 from cute_vsum.plan.dense import with_countable_splits
 from cute_vsum.plan.grids import StridedTile
-from cute_vsum.plan.spec import (
-    FIRST_PARTIAL_WORD,
-    PARTIAL_WORDS,
-    RELAY_SPLITS,
-    WARP_THREADS,
-    KernelSpec,
-    Plan,
-    Step,
-)
+from cute_vsum.plan.spec import FIRST_PARTIAL_WORD, PARTIAL_WORDS, RELAY_SPLITS, KernelSpec, Plan, Step
 from cute_vsum.plan.tiles import Sizes
 from cute_vsum.plan.tuning import Card
 
@@ -80,9 +72,8 @@ def _step(spec: KernelSpec, kind: StridedClass, card: Card) -> Step:
     vectors = max(kind.sizes.length * spec.width // spec.items, 1)
     teams, is_repair = min(deal.teams, outputs), spec.is_repair
     # A repair seldom has work, so it must not take several launches for want of workspace.
-    is_crowded = (
-        is_repair and grids.tile_words(spec, teams, 2) * grids.ceil_div(outputs, teams) > PARTIAL_WORDS
-    )
+    most_tiles = grids.ceil_div(outputs, teams)
+    is_crowded = is_repair and grids.tile_words(spec, teams, 2) * most_tiles > PARTIAL_WORDS
     tile = StridedTile(
         most_teams=teams,
         members=deal.members,
@@ -93,14 +84,14 @@ def _step(spec: KernelSpec, kind: StridedClass, card: Card) -> Step:
             RELAY_SPLITS if spec.fallback else deal.splits,
         ),
         most_blocks=deal.blocks,
-        log_adders=min(max(deal.members // spec.width, 1), WARP_THREADS).bit_length() - 1,
+        log_adders=min(max(deal.members // spec.width, 1), tiles.WARP_THREADS).bit_length() - 1,
         partial_words=0,
         repairers=tuning.resident_blocks(spec, card) * card.multiprocessors if is_repair else 0,
     )
     splits = _most_splits(spec, tile, outputs // 2 + 1, vectors)  # the class's fewest outputs have the most
     words = 0
     if splits > 1 or spec.finish == "two_pass":
-        words = min(grids.tile_words(spec, teams, splits) * grids.ceil_div(outputs, teams), PARTIAL_WORDS)
+        words = min(grids.tile_words(spec, teams, splits) * most_tiles, PARTIAL_WORDS)
     elif deal.members == 1 and spec.problem.epilogue.rounds:
         spec = spec._replace(finish="alone")
     spec = with_countable_splits(spec, splits)._replace(min_blocks=tiles.min_blocks(spec))

@@ -10,13 +10,13 @@ from cute_vsum.ir.dtypes import Type
 LIMB_BITS: Final = 32
 # Four bits below float64's smallest, so that every other float32 bin starts on a limb.
 LOWEST_EXPONENT: Final = -1078
-LIMBS: Final = 68
+LIMB_COUNT: Final = 68
 
 # A state is the limbs, then three flags. NaN raises both infinities, which sum to NaN anyway.
-POSITIVE_INFINITY: Final = LIMBS
-NEGATIVE_INFINITY: Final = LIMBS + 1
-OVERFLOW: Final = LIMBS + 2
-STATE_WORDS: Final = LIMBS + 3
+POSITIVE_INFINITY: Final = LIMB_COUNT
+NEGATIVE_INFINITY: Final = LIMB_COUNT + 1
+OVERFLOW: Final = LIMB_COUNT + 2
+STATE_WORDS: Final = LIMB_COUNT + 3
 
 BIN_COUNT: Final = 16
 BIN_BITS: Final = 16
@@ -38,9 +38,9 @@ def carries_of(words: Any) -> Any:
 
 def carry(states: Any) -> None:
     """Pass each limb's carry one step up, in an array or a tensor. All but the top stay below 2**33."""
-    carries = carries_of(states[..., : LIMBS - 1])
-    states[..., : LIMBS - 1] -= carries << LIMB_BITS
-    states[..., 1:LIMBS] += carries
+    carries = carries_of(states[..., : LIMB_COUNT - 1])
+    states[..., : LIMB_COUNT - 1] -= carries << LIMB_BITS
+    states[..., 1:LIMB_COUNT] += carries
 
 
 def two_sum(left: Any, right: Any) -> tuple[Any, Any]:

@@ -7,13 +7,7 @@ are used on every card.
 from typing import NamedTuple
 
 from cute_vsum.plan.grids import MAX_BLOCKS
-from cute_vsum.plan.spec import (
-    LINE_BYTES,
-    SECTOR_BYTES,
-    VECTOR_BYTES,
-    WARP_THREADS,
-    KernelSpec,
-)
+from cute_vsum.plan.spec import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP_THREADS, KernelSpec
 from cute_vsum.plan.tuning import Card
 
 THREADS = 256

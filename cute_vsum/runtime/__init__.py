@@ -2,5 +2,3 @@
 
 from cute_vsum.runtime.cache import find, prepare, run
 from cute_vsum.runtime.prepared import PreparedCall, Results
-
-__all__ = ["PreparedCall", "Results", "find", "prepare", "run"]

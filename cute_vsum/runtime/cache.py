@@ -37,22 +37,23 @@ def find(key: Hashable, tensors: Tensors, out: Tensor | None, size: Any) -> Prep
     if is_traced():
         return None
     everything, count = (tensors, len(tensors)) if out is None else ((*tensors, out), -len(tensors))
-    for tensor in everything:
-        if type(tensor) not in PLAIN_TYPES or tensor.is_nested:
-            return None
     try:
-        known = _calls[key]
-        own = count, tensors[0].shape, size
-    except (LookupError, TypeError):  # also for an empty list, and a bad option that has no hash
+        known, first = _calls[key], tensors[0]
+        for tensor in everything:
+            if type(tensor) not in PLAIN_TYPES or (tensor is not first and tensor.is_nested):
+                return None
+        unseen: Variants = []
+        variants = known.setdefault(own := (count, first.shape, size), unseen)
+    except (LookupError, TypeError, RuntimeError):  # no tensor, an option with no hash, or a nested shape
         return None
-    for matches, call in (variants := known.get(own)) or ():
+    for matches, call in variants:
         if matches(*everything):
             return call
+    if variants is unseen and (_load := _load + 1) > MAX_LOAD:
+        clear()
     for matches, call in known.get(count, ()):
         if matches(*everything):
-            if variants is None and _load < MAX_LOAD:
-                known[own], _load = (), _load + 1
-            else:
+            if variants is not unseen:
                 call = call.for_shapes_of(tensors, out, size)
                 _keep(key, own, everything, call)
             return call
@@ -78,9 +79,8 @@ def run(
     with_auxiliaries: bool = False,
 ) -> Results:
     """Sum tensors that have memory, whatever their class, with no regard to gradients or torch's modes."""
-    call = find(reduction, tensors, out, extras.size) or prepare(
-        reduction, reduction, tensors, out, extras.size
-    )
+    size = extras.size
+    call = find(reduction, tensors, out, size) or prepare(reduction, reduction, tensors, out, size)
     return call.run(tensors, out, extras, with_auxiliaries)
 
 

@@ -1,24 +1,13 @@
 """Checks tensors against a reduction, and settles its result type, in ways that torch.compile can trace."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from math import prod
 from typing import Any, Final
 
 import torch
 from torch import Tensor
 
-from cute_vsum.ir import (
-    Along,
-    Factored,
-    Grouped,
-    Listed,
-    Problem,
-    Reduction,
-    dtypes,
-    factored,
-    resolved,
-    row_dim,
-)
+from cute_vsum.ir import Along, Factored, Grouped, Listed, Problem, Reduction, dtypes, factored, mappings
 from cute_vsum.plan.superaccumulator import LOG_MAX_TERMS, STATE_WORDS
 from cute_vsum.support import Tensors
 from cute_vsum.support.torch_private import may_be_dual, may_hold, must_hold
@@ -35,7 +24,7 @@ def resolve(
     reduction: Reduction, tensors: Tensors, out: Tensor | None, size: Any
 ) -> tuple[Reduction, tuple[int, ...]]:
     """Check everything. Return the reduction with its result type, and the result's shape."""
-    result = check_types(reduction, tensors, out, range(len(tensors)))
+    result = check_types(reduction, tensors, out)
     return reduction.replaced(result=result), check_shapes(reduction, tensors, out, size)
 
 
@@ -43,41 +32,37 @@ def check_types(
     reduction: Reduction,
     tensors: Tensors,
     out: Tensor | None,
-    positions: Iterable[int],
-    any_devices: bool = False,
+    firsts: Sequence[int] = (),
+    apart: bool = False,
 ) -> str:
-    """Check what holds for every shape, and return the result type. A list may be checked in part."""
+    """Check what holds for every shape, and return the result type.
+
+    The positions `firsts` may stand for all of a list, whose tensors may lie on devices `apart`.
+    """
     mapping, names, term = reduction.mapping, reduction.names(len(tensors)), factored(reduction.term)
     is_list, numbers = isinstance(mapping, Listed), []
-    for position in positions:
+    for position in firsts or range(len(tensors)):
         name, tensor = names[position], tensors[position]
         check_tensor(tensor, name)
-        if not any_devices:
+        dtype = tensor.dtype
+        if not apart:
             _check_device(name, tensor, tensors[0].device, is_list)
-        if position in term.masks:
-            if tensor.dtype != torch.bool:
-                raise TypeError(
-                    f"where must be a bool tensor, not {tensor.dtype}; use .bool(), or pass it as weights"
-                )
-        elif is_list or position < len(reduction.operands):
-            numbers.append((name, NAMES[tensor.dtype]))
+        if position in term.masks and dtype != torch.bool:
+            raise TypeError(f"where must be a bool tensor, not {dtype}; use .bool(), or pass it as weights")
+        if position == term.weight and dtype.is_complex:
+            raise TypeError(f"weights must be real, not {dtype}; sum with its .real and .imag apart")
+        if position not in term.masks and (is_list or position < len(reduction.operands)):
+            numbers.append((name, NAMES[dtype]))
     if not is_list:
         _check_mapping(reduction, tensors)
-    if term.weight is not None and tensors[term.weight].is_complex():
-        dtype = tensors[term.weight].dtype
-        raise TypeError(f"weights must be real, not {dtype}; sum with its .real and .imag apart")
-
     if out is not None:
         check_tensor(out, "out", has_dim=not is_list)
         if tensors:
             _check_device("out", out, tensors[0].device, False)
-    result = _result_type(reduction, term, [dtype for _, dtype in numbers], out)
+    types = tuple(own for _, own in numbers)
+    result = _result_type(reduction, term, types, out)
     for name, element in numbers if is_list else numbers[:1]:
-        _check_term(
-            reduction,
-            name,
-            Problem((element,) if is_list else tuple(own for _, own in numbers), term, reduction.epilogue),
-        )
+        _check_term(reduction, name, Problem((element,) if is_list else types, term))
     for name, element in numbers if reduction.epilogue.rounds else ():
         _check_result_holds(name, element, term, result)
     return result
@@ -123,9 +108,7 @@ def check_labels(labels: Tensor, name: str) -> None:
     if labels.dtype not in LABEL_TYPES:
         raise TypeError(f"{name} must be int32 or int64, not {labels.dtype}; use .long()")
     if labels.dim() != 1:
-        raise ValueError(
-            f"{name} must have one dimension, and it has shape {tuple(labels.shape)}; flatten it"
-        )
+        raise ValueError(f"{name} must have one dimension, and it has {labels.dim()}; flatten it")
 
 
 def check_groups(size: Any, labels: str) -> None:
@@ -197,11 +180,7 @@ def promoted_type(names: Sequence[str]) -> torch.dtype:
 
 
 def _hint(value: object, name: str) -> str:
-    if (
-        name == "tensor"
-        and isinstance(value, (tuple, list))
-        and any(isinstance(own, Tensor) for own in value)
-    ):
+    if name == "tensor" and isinstance(value, (tuple, list)) and any(map(torch.is_tensor, value)):
         return "reduce_all sums several tensors, and torch.stack makes one of them"
     if name == "out" and isinstance(value, (int, tuple, list)):
         return f"the second argument is out, so give dimensions by name: dim={value!r}"
@@ -220,9 +199,9 @@ def _check_device(name: str, tensor: Tensor, device: torch.device, is_listed: bo
 def _check_mapping(reduction: Reduction, tensors: Tensors) -> None:
     mapping, ndim = reduction.mapping, tensors[0].dim()
     if not isinstance(mapping, Along):
-        row_dim(mapping.dims, ndim)
+        mappings.row_dim(mapping.dims, ndim)
         check_labels(tensors[len(reduction.operands)], mapping.tensors[0])
-    if resolved(mapping.dims, ndim) is not None and reduction.strategy != "auto":
+    if mappings.resolved(mapping.dims, ndim) is not None and reduction.strategy != "auto":
         raise ValueError(
             f"strategy={reduction.strategy!r} is for totals; with dim or by, only 'auto' is allowed"
         )
@@ -240,7 +219,7 @@ def _check_broadcast(name: str, shape: Sequence[int], target: Sequence[int]) -> 
 
 
 def _check_rows(mapping: Grouped, shape: Sequence[int], tensors: Tensors, size: Any) -> None:
-    dim, count = row_dim(mapping.dims, len(shape)), tensors[0].shape[0]
+    dim, count = mappings.row_dim(mapping.dims, len(shape)), tensors[0].shape[0]
     check_groups(size, mapping.labels)
     if mapping.labels == "offsets" and not must_hold(count == size + 1):
         raise ValueError(f"offsets has {count} elements, for {size} groups; it needs one more than those")
@@ -250,13 +229,12 @@ def _check_rows(mapping: Grouped, shape: Sequence[int], tensors: Tensors, size: 
             f"dim {dim}; give one for each row, and -1 for a row of no group"
         )
     for own, dtype, length in zip(tensors[1:], (torch.int64, torch.int32), (count, size + 1), strict=False):
-        if not (
-            own.dtype == dtype and own.dim() == 1 and own.is_contiguous() and may_hold(own.shape[0] == length)
-        ):
+        is_vector = own.dim() == 1 and own.is_contiguous()
+        if not (is_vector and own.dtype == dtype and may_hold(own.shape[0] == length)):
             raise ValueError(BAD_SORT)
 
 
-def _result_type(reduction: Reduction, term: Factored, types: list[str], out: Tensor | None) -> str:
+def _result_type(reduction: Reduction, term: Factored, types: Sequence[str], out: Tensor | None) -> str:
     result = reduction.result
     if out is not None:
         if result not in (None, NAMES[out.dtype]):
@@ -285,9 +263,7 @@ def _check_result_holds(name: str, element: str, term: Factored, result: str) ->
 
 def _check_term(reduction: Reduction, name: str, problem: Problem) -> None:
     element, *weights = problem.operands
-    if dtypes.is_complex(element) and (
-        problem.term.is_transformed or reduction.epilogue.function is not None
-    ):
+    if dtypes.is_complex(element) and (problem.term.is_transformed or reduction.epilogue.function):
         raise ValueError(
             f"{name} is {element}, and transforms, the 1-norm and norms by groups take real types only; "
             "pass its .abs(), or torch.view_as_real of it for the squared magnitudes"

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from cute_vsum.ir import Extras
+from cute_vsum.ir import Along, Extras
 from cute_vsum.plan.layout import Job, broadcast, coalesce, contiguous_strides
 from cute_vsum.plan.spec import VECTOR_BYTES
-from cute_vsum.runtime.layout import Layout
+from cute_vsum.runtime.layout import Geometry, Layout
 from cute_vsum.runtime.typed import TypedReduction
 from cute_vsum.support import Tensors
 
@@ -24,11 +24,12 @@ class DimsLayout(Layout):
         strides = [broadcast(own.shape, own.stride(), len(shape)) for own in tensors]
         kept, summed = coalesce(list(zip(shape, *strides, out_strides, strict=True)))
         self.job = Job(kept, summed, outputs, outputs and shape.numel() // outputs, typed.is_total)
+        self._operands = len(tensors)
         self._launches: dict[Any, tuple[Any, tuple[int, ...]]] = {}
 
     def write(self, addresses: list[Any], bits: int, extras: Extras, tensors: Tensors, out: Any) -> None:
         # A plan depends on where in a vector each operand starts.
-        phases = bits % VECTOR_BYTES and tuple(map(VECTOR_BYTES.__rmod__, addresses[: len(self.typed.sizes)]))
+        phases = bits % VECTOR_BYTES and tuple([own % VECTOR_BYTES for own in addresses[: self._operands]])
         if (known := self._launches.get(phases)) is None:
             if not self.job.outputs:
                 return
@@ -40,36 +41,35 @@ class DimsLayout(Layout):
 
 
 class RowsLayout:
-    """Stands in for a layout, for one run. A shape that may never come again is worth little work."""
+    """Serves contiguous operands of any one shape, which are summed along their last dimensions.
 
-    typed: TypedReduction
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    extents: Any
-    outputs: int
-    terms: int
+    A shape that may never come again is worth no more than these few steps.
+    """
+
+    geometry = None
+
+    def __init__(self, typed: TypedReduction) -> None:
+        kept, mapping = len(typed.kept_dims), typed.reduction.mapping
+        self._typed, self._size, self._later = typed, typed.sizes[0], list(enumerate(typed.sizes))[1:]
+        self._serves = isinstance(mapping, Along) and typed.kept_dims == list(range(kept))
+        self._kept, self._ones = kept, (1,) * (typed.ndim - kept) * getattr(mapping, "keepdim", 0)
+
+    def measure(self, tensors: Tensors) -> Geometry | None:
+        first, size, shape = tensors[0], self._size, self._ones
+        if not (self._serves and first.is_contiguous() and (elements := first.numel())):
+            return None
+        extents = [(0, size, elements * size)]
+        for position, size in self._later:
+            if not (tensors[position].is_contiguous() and tensors[position].shape == first.shape):
+                return None
+            extents.append((position, size, elements * size))
+        shape = (*first.shape,)[: self._kept] + shape if self._kept else shape
+        return extents, shape, (1,) * len(shape) if len(shape) < 2 else contiguous_strides(shape)
 
     def write(self, addresses: list[Any], bits: int, extras: Extras, tensors: Tensors, out: Any) -> None:
-        launcher = self.typed.launcher_for(self.terms, self.outputs)
-        kind, sizes = launcher.classify_rows(self.outputs, self.terms, addresses, self.typed.is_total)
+        typed, outputs = self._typed, out.numel() if self._kept else 1
+        terms = tensors[0].numel() // outputs
+        launcher = typed.launcher_for(terms, outputs)
+        kind, sizes = launcher.classify_rows(outputs, terms, addresses, typed.is_total)
         addresses += extras.numbers + sizes
         launcher[kind].run(addresses)
-
-
-def rows_of(typed: TypedReduction, tensors: Tensors) -> RowsLayout | None:
-    """Serve contiguous operands of one shape, which are summed along their last dimensions."""
-    first, rows = tensors[0], RowsLayout()
-    if not (typed.may_be_rows and first.is_contiguous() and (elements := first.numel())):
-        return None
-    rows.typed, rows.extents = typed, [(0, typed.sizes[0], elements * typed.sizes[0])]
-    for position in typed.later_operands:
-        if not (tensors[position].is_contiguous() and tensors[position].shape == first.shape):
-            return None
-        rows.extents.append((position, typed.sizes[position], elements * typed.sizes[position]))
-    rows.shape = shape = (
-        tuple(first.shape)[: len(typed.kept_dims)] + typed.ones if typed.kept_dims else typed.ones
-    )
-    rows.strides = (1,) * len(shape) if len(shape) < 2 else contiguous_strides(shape)
-    rows.outputs = outputs = prod(shape)
-    rows.terms = elements // outputs
-    return rows

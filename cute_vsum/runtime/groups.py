@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_vsum.ir import Extras, Grouped, row_dim
+from cute_vsum.ir import Extras, Grouped
 from cute_vsum.plan.groups import GroupedSum
 from cute_vsum.plan.layout import broadcast, coalesce
 from cute_vsum.runtime import sorting
@@ -22,9 +22,7 @@ class GroupsLayout(Layout):
         mapping, self._operands = typed.reduction.mapping, len(typed.reduction.operands)
         assert isinstance(mapping, Grouped)
         self._mapping = mapping
-        self.job = job_of(
-            tensors[: self._operands], size, self.strides, row_dim(mapping.dims, len(self.shape))
-        )
+        self.job = job_of(tensors[: self._operands], size, self.strides, *typed.dims)
         self._launcher = typed.launcher_for(self.job.rows[0], self.job.width)
         self._scatters = mapping.labels == "index" and self._launcher.scatters(self.job)
 
@@ -40,7 +38,7 @@ class GroupsLayout(Layout):
             self._launcher.scatter(self.job, data, described)
         else:
             rows = 0 if order is None else order.data_ptr()
-            self._launcher.sum_segments(self.job, data, described, rows, bool(rows and not sort))
+            self._launcher.sum_segments(self.job, data, described, rows, int(bool(rows) and not sort))
 
 
 class GatherLayout(Layout):
@@ -48,9 +46,7 @@ class GatherLayout(Layout):
 
     def write(self, addresses: Any, bits: int, extras: Any, tensors: Tensors, out: Tensor) -> None:
         rows, index = tensors
-        torch.index_select(
-            rows.detach(), row_dim(self.typed.reduction.mapping.dims, out.dim()), index, out=out
-        )
+        torch.index_select(rows.detach(), self.typed.dims[0], index, out=out)
 
 
 def job_of(operands: Tensors, groups: int, out_strides: Sequence[int], dim: int) -> GroupedSum:

@@ -13,6 +13,9 @@ from cute_vsum.runtime.typed import TypedReduction
 from cute_vsum.support import Tensors
 
 Value = TypeVar("Value")
+# For each tensor its position, the bytes of an element and those that it spans. Then the result's shape and
+# strides.
+Geometry = tuple[list[tuple[int, int, int]], tuple[int, ...], tuple[int, ...]]
 
 
 class Layout:
@@ -20,12 +23,10 @@ class Layout:
         self.typed = typed
         self.shape = checks.check_shapes(typed.reduction, tensors, out, size)
         self.strides = contiguous_strides(self.shape) if out is None else out.stride()
-        # Each tensor's position, or None for `out`; the bytes of an element; and the bytes that it spans.
-        self.extents: Any = [
-            (place, typed.sizes[place], memory.reach_of(own)) for place, own in enumerate(tensors)
-        ]
+        extents = [(at, own.element_size(), memory.reach_of(own)) for at, own in enumerate(tensors)]
+        self.geometry: Geometry = extents, self.shape, self.strides
         if out is not None:
-            self.extents.append((None, out.element_size(), memory.reach_of(out)))
+            self.out_extent = out.element_size(), memory.reach_of(out)
             memory.check_distinct_elements(out)
 
     def write(self, addresses: list[Any], bits: int, extras: Extras, tensors: Tensors, out: Tensor) -> None:

@@ -29,13 +29,7 @@ Targets = Sequence[int]  # the addresses of a result and of its auxiliaries, whi
 class Piece:
     """Writes its total; or with a stride, each tensor's result to that tensor's place."""
 
-    def __init__(
-        self,
-        typed: TypedReduction,
-        tensors: Tensors,
-        positions: list[int],
-        stride: int | None = None,
-    ) -> None:
+    def __init__(self, typed: TypedReduction, tensors: Tensors, positions: list[int], stride: Any) -> None:
         self._typed, self._pick, self._each = typed, picker(positions), stride is not None
         own = self._pick(tensors)
         counts, places = list(map(Tensor.numel, own)), [(stride or 0) * position for position in positions]
@@ -56,9 +50,7 @@ class Piece:
     def write(self, targets: Targets, addresses: Sequence[int]) -> None:
         own: Any = self._pick(addresses)
         if self._alone is not None:
-            moved = [
-                target and target + offset for target, offset in zip(targets, self._offsets, strict=True)
-            ]
+            moved = [first and first + offset for first, offset in zip(targets, self._offsets, strict=True)]
             return self._alone.write([*own, *moved], own[0], NO_EXTRAS, (), None)
         for part, columns in self._launches:
             directory = array("q", own[part])
@@ -165,9 +157,7 @@ def _cut(tensors: Tensors, keep_empty: bool) -> list[list[int]]:
         else:
             groups.append([position])
     most = dense.MAX_LIST_ENTRIES
-    return groups + [
-        own[first : first + most] for own in shared.values() for first in range(0, len(own), most)
-    ]
+    return groups + [own[at : at + most] for own in shared.values() for at in range(0, len(own), most)]
 
 
 def _parts_of(tensors: Tensors) -> list[list[Tensor]]:

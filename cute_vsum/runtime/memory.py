@@ -46,7 +46,7 @@ def reach_of(tensor: Tensor) -> int:
     return tensor.element_size() * layout.footprint(tensor.shape, tensor.stride())
 
 
-def readable(tensors: Tensors, names: Sequence[str], out: Tensor | None) -> list[Tensor]:
+def readable(tensors: Tensors, names: Sequence[str]) -> list[Tensor]:
     """Return tensors that can be read. Autograd makes zeros that have no memory; all others must have it."""
     found = []
     for tensor, name in zip(tensors, names, strict=True):
@@ -54,8 +54,6 @@ def readable(tensors: Tensors, names: Sequence[str], out: Tensor | None) -> list
             tensor = torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
         check_storage(tensor, name)
         found.append(tensor)
-    if out is not None:
-        check_storage(out, "out")
     return found
 
 
@@ -64,7 +62,7 @@ def check_storage(tensor: Tensor, name: str) -> None:
     start = tensor.storage_offset() * size
     if reach and address % size:
         raise ValueError(f"{name} does not start on a multiple of its element size; pass a clone")
-    if reach and (address <= start or start + reach > tensor.untyped_storage().nbytes()):
+    if reach and (address <= start or start + reach > len(tensor.untyped_storage())):
         raise RuntimeError(
             f"{name} has no memory for its elements: its storage was freed, shrunk or never allocated"
         )
@@ -91,10 +89,7 @@ def check_disjoint(tensor: Tensor, out: Tensor, name: str) -> None:
     if not -reach_of(out) < out.data_ptr() - tensor.data_ptr() < reach_of(tensor):
         return
     # numpy only does arithmetic on the addresses.
-    read, written = (
-        view_of(view.data_ptr(), checks.NAMES[view.dtype], view.shape, view.stride())
-        for view in (tensor, out)
-    )
+    read, written = (view_of(x.data_ptr(), checks.NAMES[x.dtype], x.shape, x.stride()) for x in (tensor, out))
     try:
         shared = np.shares_memory(read, written, max_work=MAX_WORK)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cute_vsum.ir import NO_EXTRAS, Along, Extras, Gathered, Grouped, Listed
 from cute_vsum.runtime import memory
-from cute_vsum.runtime.dims import DimsLayout, rows_of
+from cute_vsum.runtime.dims import DimsLayout, RowsLayout
 from cute_vsum.runtime.groups import GatherLayout, GroupsLayout
 from cute_vsum.runtime.layout import Layout
 from cute_vsum.runtime.lists import ListLayout
@@ -31,54 +31,49 @@ class PreparedCall:
     __slots__ = ("_layout", "reduction", "requires_grad", "typed")
 
     def __init__(self, typed: TypedReduction, layout: Layout | None = None) -> None:
-        self.typed, self._layout = typed, layout
-        self.reduction, self.requires_grad = typed.reduction, typed.requires_grad
+        self.typed, self.reduction, self.requires_grad = typed, typed.reduction, typed.requires_grad
+        self._layout: Any = layout or RowsLayout(typed)
 
     def for_shapes_of(self, tensors: Tensors, out: Tensor | None, size: Any) -> "PreparedCall":
-        return PreparedCall(self.typed, self._lay_out(tensors, out, size))
+        return PreparedCall(self.typed, LAYOUTS[type(self.reduction.mapping)](self.typed, tensors, out, size))
 
     def run(
         self, tensors: Tensors, out: Any = None, extras: Extras = NO_EXTRAS, with_auxiliaries: bool = False
     ) -> Results:
         """Check the addresses and the storage, and write the result. Only a new one can have auxiliaries."""
-        typed = self.typed
-        layout = self._layout or rows_of(typed, tensors) or self._lay_out(tensors, out, extras.size)
-        addresses, bits = [], 0
-        for position, size, reach in layout.extents:
-            tensor = out if position is None else tensors[position]
-            address, start = tensor.data_ptr(), tensor.storage_offset() * size
-            # `memory.check_storage`, without the call.
-            if reach and (
-                address <= start or address % size or start + reach > tensor.untyped_storage().nbytes()
-            ):
-                return self._run_anew(
-                    memory.readable(tensors, typed.names, out), out, extras, with_auxiliaries
-                )
+        typed, layout = self.typed, self._layout
+        if not (geometry := layout.geometry or (out is None and layout.measure(tensors))):
+            return self.for_shapes_of(tensors, out, extras.size).run(tensors, out, extras, with_auxiliaries)
+        extents, shape, strides = geometry
+        addresses, bits, begin, end = [], 0, 0, 0
+        if out is not None:  # this and the loop make the test of `memory.check_storage`, without its call
+            size, reach = layout.out_extent
+            begin, start = out.data_ptr(), out.storage_offset() * size
+            if begin <= start or begin % size or start + reach > len(out.untyped_storage()):
+                memory.check_storage(out, "out")
+            end = begin + reach
+        for position, size, reach in extents:
+            own = tensors[position]
+            address, start = own.data_ptr(), own.storage_offset() * size
+            if reach and (address <= start or address % size or start + reach > len(own.untyped_storage())):
+                return self._run_anew(memory.readable(tensors, typed.names), out, extras, with_auxiliaries)
+            if address < end and begin < address + reach:
+                memory.check_disjoint(own, out, typed.names[position])
             addresses.append(address)
             bits |= address
-        if out is not None:  # the last that the loop saw
-            for position, _, own_reach in layout.extents:
-                if position is not None and -reach < address - addresses[position] < own_reach:
-                    memory.check_disjoint(tensors[position], out, typed.names[position])
         if typed.is_unusual and self._check_unusual(out):
             return (out.copy_(self._run_anew(tensors, None, extras)[0].view(out.shape)),)
 
-        results: Results = (
-            typed.allocate(layout.shape, layout.strides, typed.dtype) if out is None else out,
-        )
-        if out is None:
-            addresses.append(results[0].data_ptr())
+        result = typed.allocate(shape, strides, typed.dtype) if out is None else out
+        results: Results = (result,)
+        addresses.append(begin or result.data_ptr())
         for dtype in typed.auxiliaries:
-            if with_auxiliaries:
-                results += (typed.allocate(layout.shape, layout.strides, dtype),)
+            results += (typed.allocate(shape, strides, dtype),) if with_auxiliaries else ()
             addresses.append(results[-1].data_ptr() if with_auxiliaries else 0)
-        layout.write(addresses, bits, extras, tensors, results[0])
+        layout.write(addresses, bits, extras, tensors, result)
         if out is not None:
             bump_versions(results)
         return results
-
-    def _lay_out(self, tensors: Tensors, out: Tensor | None, size: Any) -> Layout:
-        return LAYOUTS[type(self.reduction.mapping)](self.typed, tensors, out, size)
 
     def _run_anew(self, tensors: Tensors, out: Tensor | None, *others: Any) -> Results:
         return PreparedCall(TypedReduction(self.reduction, tensors, out)).run(tensors, out, *others)

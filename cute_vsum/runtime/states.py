@@ -8,7 +8,7 @@ import torch
 
 from cute_vsum import cpu, launcher
 from cute_vsum.ir import dtypes
-from cute_vsum.plan.superaccumulator import LIMB_BITS, LIMBS, OVERFLOW, STATE_WORDS, carry
+from cute_vsum.plan.superaccumulator import LIMB_BITS, LIMB_COUNT, OVERFLOW, STATE_WORDS, carry
 from cute_vsum.runtime import memory
 from cute_vsum.runtime.checks import NAMES
 from cute_vsum.support import torch_private
@@ -58,10 +58,10 @@ def restored_on_failure(state: torch.Tensor) -> Iterator[None]:
 def normalize(state: torch.Tensor) -> None:
     """Make room again after states were added word by word, and flag a total that is past the capacity."""
     carry(state)
-    top = state[..., LIMBS - 1]
+    top = state[..., LIMB_COUNT - 1]
     state[..., OVERFLOW] += top.abs() >= HALF_LIMB
     top.clamp_(-HALF_LIMB, HALF_LIMB)
-    state[..., LIMBS:].clamp_(max=1)
+    state[..., LIMB_COUNT:].clamp_(max=1)
 
 
 def write_result(state: torch.Tensor, dtype: torch.dtype, address: int) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from cute_vsum.plan.superaccumulator import LIMB_BITS, LIMBS, STATE_WORDS
+from cute_vsum.plan.superaccumulator import LIMB_BITS, LIMB_COUNT, STATE_WORDS
 
 VERSION = 1
 KEYS = ("version", "words", "checksum")
@@ -56,17 +56,18 @@ def _find_damage(stored: Mapping[str, Any]) -> str | None:
     words = state.tolist()
     if type(checksum) is not int or checksum != _checksum(words):
         return MISMATCH
-    if words != _canonical(words) or abs(words[LIMBS - 1]) > 2**LIMB_BITS:
+    if words != _canonical(words) or abs(words[LIMB_COUNT - 1]) > 2**LIMB_BITS:
         return "its words are out of range"
     return None
 
 
 def _canonical(words: list[int]) -> list[int]:
     """Pass all carries, so that equal sums are stored alike. With a flag up, the limbs mean nothing."""
-    flags = [int(flag != 0) for flag in words[LIMBS:]]
-    total = 0 if any(flags) else sum(limb << (LIMB_BITS * index) for index, limb in enumerate(words[:LIMBS]))
-    lower = [(total >> (LIMB_BITS * index)) % 2**LIMB_BITS for index in range(LIMBS - 1)]
-    return [*lower, total >> (LIMB_BITS * (LIMBS - 1)), *flags]
+    flags = [int(flag != 0) for flag in words[LIMB_COUNT:]]
+    limbs = [] if any(flags) else words[:LIMB_COUNT]
+    total = sum(limb << (LIMB_BITS * index) for index, limb in enumerate(limbs))
+    lower = [(total >> (LIMB_BITS * index)) % 2**LIMB_BITS for index in range(LIMB_COUNT - 1)]
+    return [*lower, total >> (LIMB_BITS * (LIMB_COUNT - 1)), *flags]
 
 
 def _checksum(words: list[int]) -> int:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cute_vsum.cpu import CpuGroupsLauncher, CpuLauncher, Summation
 from cute_vsum.device.card import card_of
-from cute_vsum.ir import Along, Grouped, Listed, Problem, Reduction, lower, resolved
+from cute_vsum.ir import Grouped, Listed, Problem, Reduction, lower, resolved
 from cute_vsum.launcher import GroupsLauncher, Launcher, allocator_for
 from cute_vsum.plan.accumulators import Accumulator, choose_accumulator, most_int64_terms
 from cute_vsum.plan.groups import GroupPlanner
@@ -24,11 +24,11 @@ _kind_of = attrgetter("dtype", "device", "layout", "is_nested")
 
 class TypedReduction:
     def __init__(self, reduction: Reduction, tensors: Sequence[Tensor], out: Tensor | None) -> None:
-        mapping, positions = reduction.mapping, range(len(tensors))
+        mapping, firsts = reduction.mapping, []
         if isinstance(mapping, Listed):  # a look at the first tensor of each kind will do
             kinds = list(map(_kind_of, tensors))
-            positions = list(map(kinds.index, dict.fromkeys(kinds)))  # type: ignore[assignment]
-        result = checks.check_types(reduction, tensors, out, positions)
+            firsts = list(map(kinds.index, dict.fromkeys(kinds)))
+        result = checks.check_types(reduction, tensors, out, firsts)
         everything = tensors if out is None else (*tensors, out)
         memory.check_unwrapped(everything)
 
@@ -37,25 +37,18 @@ class TypedReduction:
         types, negated = [NAMES[own.dtype] for own in operands], [own.is_neg() for own in operands]
         self.problem = problem = lower(reduction, types, result, negated, first.is_conj())
         self.dtype = DTYPES[result]
-        self.auxiliaries = [DTYPES[name] for name in problem.auxiliaries]
-        self.sizes = [tensor.element_size() for tensor in tensors]
-        self.later_operands = tuple(range(1, len(operands)))
+        self.auxiliaries = tuple(DTYPES[name] for name in problem.auxiliaries)
+        self.sizes = [operand.element_size() for operand in operands]
         self.allocate = allocator_of(first)
         self.requires_grad = any(map(attrgetter("requires_grad"), everything))
-        self.is_repeatable = (
-            reduction.strategy != "atomic" or reduction.precision == "exact" or problem.is_integer
-        )
+        is_exact = reduction.precision == "exact" or problem.is_integer
+        self.is_repeatable = is_exact or reduction.strategy != "atomic"
         is_odd_out = out is not None and (out.is_inference() or out.is_neg() or out.is_conj())
         self.is_unusual = is_odd_out or not self.is_repeatable
 
-        dims = resolved(mapping.dims, first.dim())
-        self.is_total = dims is None
-        self.kept_dims = [dim for dim in range(first.dim()) if dims is not None and dim not in dims]
-        is_trailing = self.kept_dims == list(range(len(self.kept_dims)))
-        self.may_be_rows = isinstance(mapping, Along) and out is None and is_trailing
-        self.ones = (
-            (1,) * (first.dim() - len(self.kept_dims)) * (isinstance(mapping, Along) and mapping.keepdim)
-        )  # kept by `keepdim`
+        self.ndim, self.dims = first.dim(), resolved(mapping.dims, first.dim()) or ()
+        self.is_total = not self.dims
+        self.kept_dims = [dim for dim in range(self.ndim) if self.dims and dim not in self.dims]
         self.index = first.get_device() if first.is_cuda else None
         self._most_int64_terms = most_int64_terms(problem)
         self._launchers: dict[bool, tuple[Any, int]] = {}

@@ -11,6 +11,7 @@ from cute_vsum.ir.epilogues import ROOT, UNROUNDED
 from cute_vsum.plan.sort import plan_sort
 from cute_vsum.plan.spec import KernelSpec
 from tests.cards import CARDS
+from tests.extensions import LOG, extended
 from tests.families import FAMILIES, GROUP_FAMILIES, LONG
 from tests.oracle import DTYPES
 from tests.plans import meta, plan_of, planner_for
@@ -20,12 +21,12 @@ from tests.plans import meta, plan_of, planner_for
 def ptx_of(tmp_path):
     from cute_vsum.jit.build import compile_spec
 
-    def compile_to_ptx(spec):
+    def compile_to_ptx(spec, has_library_calls=False):
         no_spills = "--ptxas-options '--warn-on-spills --warning-as-error'"
         ptx = compile_spec(spec, f"--keep-ptx --dump-dir {tmp_path} {no_spills}").__ptx__
         assert f".target sm_{spec.arch}" in ptx
         assert ".local" not in ptx
-        assert ".ftz" not in ptx
+        assert has_library_calls or ".ftz" not in ptx  # CUDA's own logarithm flushes a normalized value
         names = re.findall(r"\.entry (\w+)", ptx)
         assert all(name.startswith("cute_vsum_") for name in names), names
         assert len({name[:70] for name in names}) == len(names), names
@@ -91,6 +92,13 @@ def test_lists_and_states(ptx_of, arch):
     for program in ("upload", "round_state"):
         assert "st.global" in ptx_of(KernelSpec(program, arch, mapping="none"))
     assert "match.any" in ptx_of(plan_sort("refresh_sort", "int32", "wrapped", CARDS[arch])[0].spec)
+
+
+@pytest.mark.parametrize("precision", ["high", "exact"])
+def test_a_new_term_and_a_new_epilogue_need_no_kernel_code(ptx_of, precision):
+    with extended():
+        plan = plan_of(meta(LONG), CARDS[90], transform="reciprocal", epilogue=LOG, precision=precision)
+        assert re.search(r"(rcp|div)\.rn\.f32", ptx_of(plan.steps[0].spec, has_library_calls=True))
 
 
 @pytest.mark.parametrize(("precision", "addition"), [("high", "add.f64"), ("fast", "add.f32")])

@@ -153,7 +153,7 @@ def checked(error, *values):
 
 x, totals = torch.ones(2**24, device="cuda"), torch.empty(200, 3, device="cuda")
 whole = checked(*driver.cuDeviceGetDevResource(0, driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM))
-contexts = [streams.current_context()]
+contexts = [streams.driver().cuCtxGetCurrent()[1]]
 for part in checked(*driver.cuDevSmResourceSplitByCount(2, whole, 0, 16)):
     green = checked(*driver.cuGreenCtxCreate(checked(*driver.cuDevResourceGenerateDesc([part], 1)), 0, 1))
     contexts.append(checked(*driver.cuCtxFromGreenCtx(green)))

@@ -94,7 +94,7 @@ def test_the_shapes_report_and_plot(tmp_path):
 def test_a_wrong_contender_is_not_raced():
     x = torch.ones(1000)
     with pytest.raises(SystemExit, match="sloppy is wrong"):
-        Race("ones", x, x.nbytes, ()).enter("sloppy", x[1:].sum, expect(x))
+        Race("ones", [x], ()).enter({"sloppy": x[1:].sum}, expect(x))
 
 
 def test_report():

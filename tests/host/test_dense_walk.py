@@ -22,12 +22,13 @@ def dense():
         assert addresses[0] % (spec.items * sizes[0]) == 0, "a vector is not aligned"
         return [addresses[0] + item * sizes[0] for item in range(spec.items) if present]
 
-    plain = dict.fromkeys(["Int32", "Int64", "Uint32"], int) | {"min": min, "max": max, "Constexpr": list}
-    plain |= {"Boolean": bool, "const_expr": bool, "select_": lambda condition, a, b: a if condition else b}
+    plain = dict.fromkeys(["Int32", "Int64", "Uint32"], int) | {"min": min, "max": max}
+    plain |= {"Boolean": bool, "const_expr": bool}
     cutlass = SimpleNamespace(**plain, cute=SimpleNamespace(jit=lambda function: function, Pointer=None))
     with mock.patch.dict(sys.modules, cutlass=cutlass):
         names = runpy.run_path(dense.__file__)["peel"].__globals__
     names["vectors"] = SimpleNamespace(read=read, add_batch=lambda _, add, state, batch: sum(batch, state))
+    names["where"] = lambda condition, chosen, other: chosen if condition else other
     return SimpleNamespace(**names)
 
 

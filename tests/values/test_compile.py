@@ -84,7 +84,7 @@ def test_opens_a_program_that_the_second_release_exported():
         x.abs().sum(1),
         x.square().sum() + weights.square().sum(),
         ((x * counted).sum(0) / counted.sum(0)).nan_to_num(-1),
-        torch.stack([x.square().sum(), weights.square().sum()]).sqrt(),
+        torch.stack([x.square().sum(), weights.square().sum()]).double().sqrt().float(),
         sums / torch.tensor([[5], [4], [1]]),
         sums * weights,
         ((x.square() * weights).sum() + (x[0].square() * weights).sum()).double(),

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from math import prod
 
 import torch
 import torch.distributed as dist
@@ -20,17 +19,14 @@ from cute_vsum.exact_sum import ExactSum
 
 def clipping(setting: Setting) -> Iterator[Race]:
     device = setting.device
-    gradients = [
-        torch.randn(setting.scaled(prod(shape)), device=device) for shape in data.gpt2_small_shapes()
-    ]
+    gradients = [torch.randn(setting.scaled(size), device=device) for size in data.gpt2_small_sizes()]
     yield _clip_race("clip GPT-2 small", gradients, Tensor.clone)
 
     total, expected = ExactSum(device), expect(torch.cat(gradients))
-    race = _race("ExactSum.add of GPT-2 small", gradients)
-    race.enter(OURS, lambda: total.add(*gradients).result(), expected)
+    race = Race("ExactSum.add of GPT-2 small", gradients, ("wall",))
+    race.enter({OURS: lambda: total.add(*gradients).result()}, expected)
     race.calls[OURS] = partial(total.add, *gradients)  # the result was only for the check
-    race.enter("exact reduce_all", partial(reduce_all, gradients, precision="exact"), expected)
-    yield race
+    yield race.enter({"exact reduce_all": partial(reduce_all, gradients, precision="exact")}, expected)
 
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import DTensor, Shard
@@ -45,13 +41,13 @@ def clipping(setting: Setting) -> Iterator[Race]:
 
 def _clip_race(name: str, gradients: list[Tensor], copy: Callable[[Tensor], Tensor]) -> Race:
     """Each contender has its own copies. Both scale them on every call, whatever the norm."""
-    race, norm = _race(name, gradients), expect(torch.cat(gradients), square=True).total.sqrt()
+    race, norm = Race(name, gradients, ("wall",)), expect(torch.cat(gradients), square=True).total.sqrt()
     clips: dict[str, Callable[..., Tensor]] = {OURS: clip_grad_norm_, "torch": torch.nn.utils.clip_grad_norm_}
     for contender, clip in clips.items():
         parameters = [torch.nn.Parameter(copy(gradient)) for gradient in gradients]
         for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.grad = copy(gradient)
-        race.enter(contender, partial(_clip, clip, parameters), Expected(norm, 1e-4 * norm))
+        race.enter({contender: partial(_clip, clip, parameters)}, Expected(norm, 1e-4 * norm))
     return race
 
 
@@ -59,17 +55,12 @@ def _clip(clip: Callable[..., Tensor], parameters: list[torch.nn.Parameter]) -> 
     return local_of(clip(parameters, 1.0))  # torch returns a DTensor
 
 
-def _race(name: str, gradients: list[Tensor]) -> Race:
-    return Race(name, gradients[0], sum(gradient.nbytes for gradient in gradients), ("wall",))
-
-
 @contextmanager
 def _one_rank(device: torch.device) -> Iterator[None]:
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(variable, "lo")
     backend = "nccl" if device.type == "cuda" else "gloo"
-    store = dist.HashStore()  # type: ignore[attr-defined]
-    dist.init_process_group(backend, store=store, rank=0, world_size=1)
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     try:
         yield
     finally:

@@ -38,9 +38,8 @@ def shapes(setting: Setting) -> Iterator[Race]:
     for name in ("float32", "bfloat16", "float64"):
         flat = data.typical(max(prod(case.extents) for case in cases), DTYPES[name], setting.device)
         for title, extents, summed in cases:
-            yield with_exact(
-                flat[: prod(extents)].view(extents), "clean", f"{name} {title} {extents} dim={summed}", summed
-            )
+            x = flat[: prod(extents)].view(extents)
+            yield with_exact(x, "clean", f"{name} {title} {extents} dim={summed}", summed)
 
 
 def hostile(setting: Setting) -> Iterator[Race]:

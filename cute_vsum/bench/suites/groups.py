@@ -9,8 +9,7 @@ from torch import Tensor
 from cute_vsum.api import Groups, reduce
 from cute_vsum.bench import data, peers
 from cute_vsum.bench.floor import floor_candidates
-from cute_vsum.bench.peers import Call
-from cute_vsum.bench.race import OURS, Expected, Race
+from cute_vsum.bench.race import OURS, Calls, Expected, Race
 from cute_vsum.bench.setting import Setting
 from cute_vsum.ir import Precision
 
@@ -47,7 +46,7 @@ def index(setting: Setting) -> Iterator[Race]:
         x = data.typical(rows * width, dtype, setting.device).view(rows, width).squeeze(1)
         labels = (data.power_law_index if has_hubs else data.even_index)(rows, size, setting.device)
         kept = Groups.from_index(labels, size)
-        calls: dict[str, Call] = {
+        calls: Calls = {
             OURS: partial(_with_new_groups, x, labels, size),
             "exact": partial(_with_new_groups, x, labels, size, precision="exact"),
             "reused": partial(reduce, x, by=kept),
@@ -64,13 +63,11 @@ def offsets(setting: Setting) -> Iterator[Race]:
         x, size = flat.view(-1, width).squeeze(1), setting.scaled(size)
         ends = (data.skewed_offsets if is_skewed else data.random_offsets)(len(x), size, setting.device)
         by = Groups.from_offsets(ends)
-        calls: dict[str, Call] = {
+        calls: Calls = {
             OURS: partial(reduce, x, by=by),
             "exact": partial(reduce, x, by=by, precision="exact"),
         }
-        others: dict[str, Call] = {
-            "segment_reduce": partial(torch.segment_reduce, x, "sum", offsets=ends, unsafe=True)
-        }
+        others: Calls = {"segment_reduce": partial(torch.segment_reduce, x, "sum", offsets=ends, unsafe=True)}
         if cub is not None and width == 1:
             others["CUB"] = partial(cub, x, ends)
         yield _race(name, x, torch.repeat_interleave(ends.diff()), size, ends.nbytes, calls, others)
@@ -84,40 +81,29 @@ def _index_add(x: Tensor, labels: Tensor, size: int) -> Tensor:
     return x.new_zeros(size, *x.shape[1:]).index_add_(0, labels, x)
 
 
-def _torch_routes(x: Tensor, labels: Tensor, size: int) -> dict[str, Call]:
+def _torch_routes(x: Tensor, labels: Tensor, size: int) -> Calls:
     expanded = labels.view(-1, *[1] * (x.dim() - 1)).expand_as(x)
-    routes: dict[str, Call] = {
+    routes: Calls = {
         "index_add_": partial(_index_add, x, labels, size),
         "scatter_add_": lambda: x.new_zeros(size, *x.shape[1:]).scatter_add_(0, expanded, x),
     }
     if x.dim() == 1:
         routes["bincount"] = partial(torch.bincount, labels, x, size)
     else:
-        routes["embedding backward"] = partial(
-            torch.ops.aten.embedding_dense_backward, x, labels, size, -1, False
-        )
+        backward = torch.ops.aten.embedding_dense_backward
+        routes["embedding backward"] = partial(backward, x, labels, size, -1, False)
     if x.is_cuda:
         torch.compiler.reset()
         routes["compiled"] = partial(torch.compile(_index_add, dynamic=False), x, labels, size)
     return routes
 
 
-def _race(
-    name: str,
-    x: Tensor,
-    labels: Tensor,
-    size: int,
-    other_bytes: int,
-    own: dict[str, Call],
-    others: dict[str, Call],
-) -> Race:
-    """The floor reads as many bytes as the input, the output and any offsets have."""
+def _race(name: str, x: Tensor, labels: Tensor, size: int, extra: int, own: Calls, others: Calls) -> Race:
+    """The floor reads as many bytes as the input, the output and any offsets have, which are `extra`."""
     totals, magnitudes = (_index_add(values, labels, size) for values in (x.double(), x.double().abs()))
-    race = Race(name, x, x.nbytes, ("clean",), weighs_memory=True, may_wait=True)
-    for contender, call in own.items():
-        race.enter(contender, call, Expected(totals, 1e-12 * magnitudes))
-    for contender, call in others.items():  # they add in the input's own type
-        race.enter(contender, call, Expected(totals, 16 * torch.finfo(x.dtype).eps * magnitudes))
-    floor_bytes = x.nbytes + other_bytes + totals.numel() * x.element_size()
+    race = Race(name, [x], ("clean",), weighs_memory=True, may_wait=True)
+    race.enter(own, Expected(totals, 1e-12 * magnitudes))
+    race.enter(others, Expected(totals, 16 * torch.finfo(x.dtype).eps * magnitudes))  # they add in x's type
+    floor_bytes = x.nbytes + extra + totals.numel() * x.element_size()
     race.calls |= floor_candidates(torch.zeros(floor_bytes // 4, device=x.device))
     return race

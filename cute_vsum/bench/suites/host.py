@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import cycle
-from typing import Any
+from itertools import cycle, product
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from torch import Tensor
 from cute_vsum.api import mean, reduce, reduce_all
 from cute_vsum.bench import data
 from cute_vsum.bench.peers import TORCH
-from cute_vsum.bench.race import OURS, Expected, Race, expect
+from cute_vsum.bench.race import OURS, Calls, Expected, Race, expect
 from cute_vsum.bench.setting import Setting, against_torch, sum_race
 
 SIDE = 201  # its square is more shapes than a contender meets in the default number of runs
@@ -26,25 +25,18 @@ def host(setting: Setting) -> Iterator[Race]:
     side = SIDE if x.is_cuda else 3
     pool = data.task_vector(2 * side * side, setting.device)
     yield _changing("a new length", [pool[:length] for length in range(1000, 1000 + side * side)], None)
-    rows = [
-        pool[: count * length].view(count, length)
-        for length in range(side // 2 + 1, side // 2 + 1 + side)
-        for count in range(1, side + 1)
-    ]
+    shapes = product(range(side // 2 + 1, side // 2 + 1 + side), range(1, side + 1))
+    rows = [pool[: count * length].view(count, length) for length, count in shapes]
     yield _changing("a new shape of rows", rows, -1)
     yield sum_race(x, ("host",), {OURS: lambda: reduce(leaf), TORCH: lambda: leaf.sum()}, "needs a gradient")
     yield _changing("new rows that need a gradient", [row.detach().requires_grad_() for row in rows], -1)
-    calls: dict[str, Any] = {
-        OURS: partial(_with_backward, reduce, leaf),
-        TORCH: partial(_with_backward, torch.sum, leaf),
-    }
+    calls: Calls = {OURS: partial(_backward, reduce, leaf), TORCH: partial(_backward, torch.sum, leaf)}
     yield sum_race(x, ("host",), calls, "with backward()")
     if x.is_cuda:
         torch.compiler.reset()
-        calls = {OURS: torch.compile(lambda x: reduce(x * 2)), TORCH: torch.compile(lambda x: (x * 2).sum())}
-        yield sum_race(
-            x * 2, ("host",), {name: partial(call, x) for name, call in calls.items()}, "inside torch.compile"
-        )
+        own, other = torch.compile(lambda x: reduce(x * 2)), torch.compile(lambda x: (x * 2).sum())
+        calls = {OURS: partial(own, x), TORCH: partial(other, x)}
+        yield sum_race(x * 2, ("host",), calls, "inside torch.compile")
     yield _masked_means(rows)
     yield _lists(x)
 
@@ -56,7 +48,7 @@ def _changing(name: str, inputs: Sequence[Tensor], dim: int | None) -> Race:
     return sum_race(inputs[0].detach(), ("host",), calls, name, dim)
 
 
-def _with_backward(function: Callable[[Tensor], Tensor], leaf: Tensor) -> Tensor:
+def _backward(function: Callable[[Tensor], Tensor], leaf: Tensor) -> Tensor:
     (total := function(leaf)).backward()
     return total
 
@@ -65,31 +57,25 @@ def _masked_means(rows: Sequence[Tensor]) -> Race:
     """Per-sequence means, forward and backward, with a new shape every step."""
     flags, ones = rows[0].new_ones(rows[-1].numel(), dtype=torch.bool), rows[0].new_ones(len(rows[-1]))
     flags[1::3] = False
-    steps = [
-        (row.detach().requires_grad_(), flags[: row.numel()].view(row.shape), ones[: len(row)])
-        for row in rows
-    ]
+    steps = [(x.detach().requires_grad_(), flags[: x.numel()].view(x.shape), ones[: len(x)]) for x in rows]
 
-    def step(
-        means: Callable[[Tensor, Tensor], Tensor], inputs: Iterator[tuple[Tensor, Tensor, Tensor]]
-    ) -> Tensor:
+    def step(means: Callable[..., Tensor], inputs: Iterator[Sequence[Tensor]]) -> Tensor:
         x, mask, upstream = next(inputs)
         torch.autograd.grad(result := means(x, mask), x, upstream)
         return result
 
     x, mask, _ = steps[0]
     total, slack = expect(x.detach() * mask, 1)
-    race = Race("masked means of new shapes, with backward", x, x.nbytes, ("host",))
-    expected = Expected(total / mask.sum(1), slack)
-    race.enter(OURS, partial(step, lambda x, mask: mean(x, dim=1, where=mask), cycle(steps)), expected)
-    race.enter(TORCH, partial(step, lambda x, mask: (x * mask).sum(1) / mask.sum(1), cycle(steps)), expected)
-    return race
+    own = partial(step, lambda x, mask: mean(x, dim=1, where=mask), cycle(steps))
+    other = partial(step, lambda x, mask: (x * mask).sum(1) / mask.sum(1), cycle(steps))
+    race = Race("masked means of new shapes, with backward", [x], ("host",))
+    return race.enter({OURS: own, TORCH: other}, Expected(total / mask.sum(1), slack))
 
 
 def _lists(x: Tensor) -> Race:
     plain = [x.new_ones(64) for _ in range(300)]
-    race = Race("reduce_all of 300 tensors", x, 300 * 64 * 4, ("host",))
+    race = Race("reduce_all of 300 tensors", plain, ("host",))
     for name, last in ((OURS, plain[-1]), ("one repeated", plain[0]), ("one empty", x.new_empty(0))):
         tensors = [*plain[:-1], last]
-        race.enter(name, partial(reduce_all, tensors), expect(torch.cat(tensors)))
+        race.enter({name: partial(reduce_all, tensors)}, expect(torch.cat(tensors)))
     return race

@@ -44,15 +44,13 @@ class StepRace(Race):
 
     contexts: dict[str, AbstractContextManager[Any]] = field(default_factory=dict)
 
-    def run(self, repeats: int) -> Iterator[dict[str, Any]]:
-        (protocol,) = self.protocols
+    def measure(self, protocol: str, repeats: int) -> dict[str, float]:
         samples: dict[str, list[float]] = {name: [] for name in self.calls}
         for _ in range(min(repeats, MOST_REPEATS)):
             for name, call in self.calls.items():
                 with self.contexts[name]:
-                    samples[name].append(timing.measure({name: call}, protocol, self.tensor, 1)[name])
-        times = {name: statistics.median(values) for name, values in samples.items()}
-        yield {"case": self.name, "bytes": self.size, "protocol": protocol, "microseconds": times}
+                    samples[name].append(timing.measure({name: call}, protocol, self.inputs[0], 1)[name])
+        return {name: statistics.median(values) for name, values in samples.items()}
 
 
 def models(setting: Setting) -> Iterator[Race]:
@@ -87,14 +85,14 @@ def _race(name: str, network: Network, with_exact: bool) -> Race:
     }
     if with_exact:
         contenders["exact"] = override(precision="exact"), step
-    race = StepRace(name, parameters[0], sum(parameter.nbytes for parameter in parameters), ("wall",))
+    race = StepRace(name, parameters, ("wall",))
     torch.manual_seed(0)  # for dropout
     plain = step().double()
     for contender, (context, call) in contenders.items():
         race.contexts[contender] = context
         torch.manual_seed(0)
         with context:
-            race.enter(contender, call, Expected(plain, TOLERANCE * plain))
+            race.enter({contender: call}, Expected(plain, TOLERANCE * plain))
     if default.handed_back:
         print(f"{name} has sums that were handed back:\n{default}")
     return race

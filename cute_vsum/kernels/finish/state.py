@@ -6,7 +6,7 @@ from cutlass import Int32, Int64, cute
 from cute_vsum.kernels.primitives import limbs
 from cute_vsum.kernels.primitives.arithmetic import where
 from cute_vsum.plan.spec import WARP_THREADS, KernelSpec
-from cute_vsum.plan.superaccumulator import LIMBS, NEGATIVE_INFINITY, POSITIVE_INFINITY
+from cute_vsum.plan.superaccumulator import LIMB_COUNT, NEGATIVE_INFINITY, POSITIVE_INFINITY
 
 
 @cute.jit
@@ -25,9 +25,9 @@ def add_to_state(spec: KernelSpec, total: cute.Pointer, state: cute.Pointer, thr
 def _new_word(spec: KernelSpec, total: cute.Pointer, state: cute.Pointer, index: Int32) -> Int64:
     """Each limb's carry goes one step up, which keeps every limb but the top below 2**33."""
     word = Int64(0)
-    if index < LIMBS:
+    if index < LIMB_COUNT:
         own = _summed_limb(spec, total, state, index)
-        word = where(index == LIMBS - 1, own, limbs.split(own)[0])
+        word = where(index == LIMB_COUNT - 1, own, limbs.split(own)[0])
         if index > 0:
             word += limbs.split(_summed_limb(spec, total, state, index - 1))[1]
     elif index <= NEGATIVE_INFINITY:
