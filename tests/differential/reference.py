@@ -19,10 +19,10 @@ def transform_of(case):
 
 
 def summed_dims(case):
-    rank = len(case.inputs[0].shape)
+    ndim = len(case.inputs[0].shape)
     if case.by:
-        return [(case.options["dim"] or 0) % rank]
-    return sorted(dim % rank for dim in case.options["dim"] or range(rank))
+        return [(case.options["dim"] or 0) % ndim]
+    return sorted(dim % ndim for dim in case.options["dim"] or range(ndim))
 
 
 def result_shape(case):

@@ -38,7 +38,7 @@ def run_kind(number, cases, device, most_elements=2**17):
 
 def run_case(case, device):
     operands, eager = _operands(case, device), case._replace(mode="eager")
-    if any(case.kind.signs):  # what a call without the lazy signs leaves cached must not serve this one
+    if any(case.kind.signs):  # what a call without those bits leaves cached must not serve this one
         unsigned = [operand._replace(negated=False, conjugated=False) for operand in case.inputs]
         caches.warm(_checked_call, eager, _operands(case._replace(inputs=unsigned), device), device)
     cold = _checked_call(case, operands, device)
@@ -58,7 +58,7 @@ def run_case(case, device):
 
 
 def _bits(result):
-    """A NaN read through a lazy sign may have either sign."""
+    """A NaN read through a negative bit may have either sign."""
     parts = torch.view_as_real(result) if result.is_complex() else result
     parts = parts.where(parts == parts, math.nan) if parts.is_floating_point() else parts
     return parts.flatten().contiguous().view(torch.uint8).numpy().tobytes()

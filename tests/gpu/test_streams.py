@@ -153,7 +153,7 @@ def checked(error, *values):
 
 x, totals = torch.ones(2**24, device="cuda"), torch.empty(200, 3, device="cuda")
 whole = checked(*driver.cuDeviceGetDevResource(0, driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM))
-contexts = [streams.driver().cuCtxGetCurrent()[1]]
+contexts = [driver.cuCtxGetCurrent()[1]]
 for part in checked(*driver.cuDevSmResourceSplitByCount(2, whole, 0, 16)):
     green = checked(*driver.cuGreenCtxCreate(checked(*driver.cuDevResourceGenerateDesc([part], 1)), 0, 1))
     contexts.append(checked(*driver.cuCtxFromGreenCtx(green)))
@@ -161,11 +161,11 @@ torch.cuda.synchronize()
 places = set()
 for row in totals:
     for context, total in zip(contexts, row, strict=True):
-        streams.set_context(context)
+        driver.cuCtxSetCurrent(context)
         reduce(x, total)
         places.add(streams.current_place(0))
 for context in contexts[::-1]:
-    streams.set_context(context)
+    driver.cuCtxSetCurrent(context)
     checked(*driver.cuCtxSynchronize())
 assert totals.unique().tolist() == [2**24]
 assert len(workspace.buffers()) == len(places) == 3, (len(workspace.buffers()), places)

@@ -58,7 +58,7 @@ def check_stages(world):
 
 
 def check_a_frozen_stage_meets_on_its_parameters_device(world):
-    """Offloaded stages meet on the host, though CUDA has started."""
+    """Offloaded stages meet on the CPU, though CUDA has started."""
     parameters = [torch.ones(4)] if world.rank else parameters_with([torch.tensor([3.0, 4])])
     with mock.patch("torch.cuda.is_initialized", return_value=True):
         totals = [clip_grad_norm_(parameters, 9, order, group=dist.group.WORLD) for order in (2, math.inf)]

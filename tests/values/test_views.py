@@ -39,7 +39,7 @@ def test_views(device, view, precision, strategy):
 
 
 @pytest.mark.parametrize("precision", ["high", "exact"])
-def test_lazy_signs(device, precision):
+def test_conjugate_and_negative_bits(device, precision):
     z = torch.tensor([1 + 2j, 3 + 5j], device=device)
     assert reduce(z.conj().imag, precision=precision).item() == -7
     assert reduce(z.conj().imag, precision=precision, transform="abs").item() == 7
