@@ -14,7 +14,8 @@ def start(
 ) -> None:
     """A programmatic dependent launch may start before the one ahead of it ends, and must wait for it."""
     name = spec.kernel_name(kernel.__name__.removesuffix("_kernel"))
-    kernel.set_name_prefix(name, remove_cutlass_symbol=True, keep_mangled_name=False)
+    # ptxas schedules a kernel differently if "cutlass" is in its name, and the plans were tuned with it there.
+    kernel.set_name_prefix(f"{name}_cutlass", remove_cutlass_symbol=True, keep_mangled_name=False)
     kernel(spec, *args).launch(
         grid=(Int32(blocks), 1, 1),
         block=(Int32(threads), 1, 1),
