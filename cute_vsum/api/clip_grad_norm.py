@@ -54,7 +54,8 @@ def clip_grad_norm_(
     max_norm, order = float(max_norm), float(norm_type)
     if order not in (1, 2, inf):
         raise ValueError(f"norm_type must be 1, 2 or inf, not {norm_type!r}; torch's own has the others")
-    reduction = describe(Listed(), result="float64", **norm_of_order(1 if order == inf else order, precision))
+    value, epilogue, own_precision = norm_of_order(1 if order == inf else order, precision)
+    reduction = describe(Listed(), value=value, epilogue=epilogue, precision=own_precision, result="float64")
     if group is not None:
         is_exact = precision == "exact" and order != inf
         gradients = distributed.listed_for(group, is_exact, partial(_gradients_of, parameters, is_stage=True))

@@ -5,7 +5,6 @@ Torch's dispatcher costs more than all the rest of a call.
 
 from collections.abc import Hashable
 from operator import index as as_index
-from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -14,7 +13,18 @@ from cute_vsum import distributed
 from cute_vsum.api import jagged, magnitudes
 from cute_vsum.api.arguments import Dims, key_of, reduction_of
 from cute_vsum.api.groups import Groups, grouping_of
-from cute_vsum.ir import NO_EXTRAS, Along, Extras, Grouped, Listed, Reduction
+from cute_vsum.ir import (
+    INPUT,
+    NO_EXTRAS,
+    ROUND,
+    Along,
+    Epilogue,
+    Expression,
+    Extras,
+    Grouped,
+    Listed,
+    Reduction,
+)
 from cute_vsum.ops import autograd, operator
 from cute_vsum.runtime import PreparedCall, checks, find, memory, prepare
 from cute_vsum.support import Tensors
@@ -26,30 +36,42 @@ def run_one(
     out: Tensor | None,
     dim: Dims,
     keepdim: bool,
+    *,
     where: Tensor | None = None,
     weights: Tensor | None = None,
     by: Groups | None = None,
-    numbers: tuple[float, ...] = (),
+    value: Expression = INPUT,
+    transform: str | None = None,
+    ignore_nan: bool = False,
+    epilogue: Epilogue = ROUND,
+    precision: str = "high",
+    strategy: str = "auto",
+    dtype: torch.dtype | None = None,
+    default_float: torch.dtype | None = None,
+    extras: Extras = NO_EXTRAS,
     key: Hashable = None,
-    **options: Any,
 ) -> Tensor:
-    """Sum one input. The options are those of `reduction_of`, and the numbers are the epilogue's."""
-    tensors = [tensor] if weights is None else [tensor, weights]
+    """Sum one input. The options are those of `describe`, spelled out because `**` costs a microsecond."""
+    tensors, labels = [tensor] if weights is None else [tensor, weights], None
     if where is not None:
         tensors.append(where)
-    labels, extras = None, Extras(numbers) if numbers else NO_EXTRAS
     if by is not None:
-        labels, own, extras = grouping_of(by, numbers)
+        labels, own, extras = grouping_of(by, extras.numbers)
         tensors.append(own)
-    dims = key_of(dim, keepdim, options.get("ignore_nan", False))
-    weighted, masked = weights is not None, where is not None
+    dims, weighted, masked = key_of(dim, keepdim, ignore_nan), weights is not None, where is not None
     if key is None:  # the arguments stand in for the reduction, which takes a third of a call to build
-        key = dims, keepdim, labels, weighted, masked, *options, *options.values()
-        if (call := find(key, tensors, out, extras.size)) is not None:
+        key = (
+            dims, keepdim, labels, weighted, masked, value, transform, ignore_nan, epilogue, precision,
+            strategy, dtype, default_float,
+        )  # fmt: skip
+        if call := find(key, tensors, out, extras.size):
             return run_prepared(call, tensors, out, extras)
     dims = (as_index(dims),) if type(dims) is int else dims  # which dynamo may have made symbolic
     mapping = Along(dims, keepdim) if labels is None else Grouped((0,) if dims is None else dims, labels)
-    reduction = reduction_of(mapping, weighted=weighted, masked=masked, **options)
+    reduction = reduction_of(
+        mapping, dtype, default_float, value=value, transform=transform, weighted=weighted, masked=masked,
+        ignore_nan=ignore_nan, epilogue=epilogue, precision=precision, strategy=strategy,
+    )  # fmt: skip
     return _run_new(key, reduction, tensors, out, extras)
 
 
@@ -107,6 +129,8 @@ def _through_operator(reduction: Reduction, tensors: Tensors, out: Tensor | None
         for name, tensor in zip(reduction.names(len(tensors)), tensors, strict=True):
             if memory.are_plain([tensor]):
                 memory.check_disjoint(tensor, out, name)
+    elif type(out) is Tensor and out.is_meta and not torch.compiler.is_compiling():
+        memory.check_distinct_elements(out)
     if not tensors:
         return out.zero_()
     # A functional operator and a copy, because CUDA graphs skip operators that write their arguments.

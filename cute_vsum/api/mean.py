@@ -9,7 +9,9 @@ from torch import Tensor
 from cute_vsum.api.arguments import Dims
 from cute_vsum.api.dispatch import run_one
 from cute_vsum.api.groups import Groups
-from cute_vsum.ir import MEAN, Precision
+from cute_vsum.ir import MEAN, Extras, Precision
+
+NAN_IF_EMPTY = Extras((nan,))
 
 
 def mean(
@@ -33,7 +35,8 @@ def mean(
     """
     if not isinstance(empty, (float, int, Real, torch.SymInt, torch.SymFloat)):
         raise TypeError(f"empty must be a real number, not {type(empty).__name__}")
+    extras = NAN_IF_EMPTY if empty is nan else Extras((float(empty),))
     return run_one(
-        tensor, out, dim, keepdim, where, weights, by, (float(empty),), epilogue=MEAN,
+        tensor, out, dim, keepdim, where=where, weights=weights, by=by, epilogue=MEAN, extras=extras,
         dtype=dtype, precision=precision, ignore_nan=ignore_nan, default_float=torch.get_default_dtype(),
     )  # fmt: skip

@@ -47,11 +47,15 @@ def norm(
         raise ValueError(f"ord must be 1 or 2, not {ord!r}; torch.linalg.vector_norm has the others")
     if isinstance(out, (int, float, str)):
         raise TypeError(f"the second argument of norm is out, so give the order by name: ord={out!r}")
-    options = {"dtype": dtype, "default_float": torch.get_default_dtype(), **norm_of_order(ord, precision)}
+    (value, epilogue, own_precision), default = norm_of_order(ord, precision), torch.get_default_dtype()
     if isinstance(tensor, Tensor) and each is False and group is None:
-        return run_one(tensor, out, dim, keepdim, by=by, **options)
+        return run_one(
+            tensor, out, dim, keepdim, by=by, value=value, epilogue=epilogue, precision=own_precision,
+            dtype=dtype, default_float=default,
+        )  # fmt: skip
 
-    reduction = reduction_of(listed(each), **options)
+    mapping = listed(each)
+    reduction = reduction_of(mapping, dtype, default, value=value, epilogue=epilogue, precision=own_precision)
     if dim is not None or keepdim is not False or by is not None:
         raise ValueError(
             "by, dim and keepdim are for one tensor, without each or group; call norm on every tensor"

@@ -54,6 +54,6 @@ def reduce(
         if call := find(key, own := (tensor,), out, None):
             return run_prepared(call, own, out, NO_EXTRAS) if call.requires_grad else call.run(own, out)[0]
     return run_one(
-        tensor, out, dim, keepdim, where, weights, by, key=key,
+        tensor, out, dim, keepdim, where=where, weights=weights, by=by, key=key,
         dtype=dtype, precision=precision, strategy=strategy, transform=transform, ignore_nan=ignore_nan,
     )  # fmt: skip

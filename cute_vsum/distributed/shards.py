@@ -107,6 +107,10 @@ def unambiguous(tensor: DTensor) -> DTensor:
     if not is_ambiguous(tensor):
         return tensor
     plain = [Shard(own.dim) if hasattr(own, "split_factor") else own for own in tensor.placements]
+    if tensor.requires_grad and torch.is_grad_enabled():
+        # Its gradient would come back with strided shards that the view's backward refuses.
+        tensor, whole = tensor.view_as(tensor), replicated(tensor.device_mesh)
+        tensor.register_hook(lambda gradient: gradient.redistribute(placements=whole))
     return tensor.redistribute(placements=plain)
 
 
@@ -134,6 +138,8 @@ def beside(operand: Tensor, mesh: Mesh, placements: Sequence[Placement], shape: 
     if list(whole.placements) != wanted:
         _check_can_redistribute(mesh, wanted, operand.shape)
         was_partial = any(placement.is_partial() for placement in whole.placements)
+        if any(hasattr(placement, "split_factor") for placement in (*whole.placements, *wanted)):
+            whole = whole.redistribute(mesh, replicated(mesh))  # torch can go astray on the direct way
         whole = whole.redistribute(mesh, wanted)
         if was_partial:  # backward adds the gradient up here, as torch cannot turn one Partial into another
             whole = whole.redistribute(mesh, wanted)

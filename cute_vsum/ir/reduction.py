@@ -74,13 +74,9 @@ def describe(
     default_float: str | None = None,
 ) -> Reduction:
     """Return the sum of `transform(value)`. Its operands are the input, any weights and any mask."""
-    for name, option, allowed in (
-        ("precision", precision, PRECISIONS),
-        ("strategy", strategy, STRATEGIES),
-        ("transform", transform, (None, *FUNCTIONS)),
-    ):
-        if not (option is None or isinstance(option, str)) or option not in allowed:
-            raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {option!r}")
+    precision = _chosen("precision", precision, PRECISIONS)
+    strategy = _chosen("strategy", strategy, STRATEGIES)
+    transform = _chosen("transform", transform, (None, *FUNCTIONS))
     operands: tuple[str, ...] = ("tensor",)
     term = value if transform is None else (transform, value)
     if weighted:
@@ -91,12 +87,22 @@ def describe(
     return Reduction(operands, term, mapping, initial, epilogue, precision, strategy, result, default_float)
 
 
-def norm_of_order(order: float, precision: Any) -> dict[str, Any]:
-    """Return the options of `describe` for the 1- or 2-norm. Squares would overflow a float32."""
+def _chosen(name: str, option: Any, allowed: tuple[Any, ...]) -> Any:
+    """Return our own string: an equal one, such as an enum's member, would be encoded as something else."""
+    if not (option is None or isinstance(option, str)) or option not in allowed:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {option!r}")
+    return allowed[allowed.index(option)]
+
+
+def norm_of_order(order: float, precision: Any) -> tuple[Expression, Epilogue, Any]:
+    """Return the value, epilogue and precision of the 1- or 2-norm. Squares would overflow a float32."""
     if order == 1:
-        return {"value": MAGNITUDE, "precision": precision}
-    is_fast = isinstance(precision, str) and precision == "fast"
-    return {"value": SQUARED_MAGNITUDE, "epilogue": ROOT, "precision": "high" if is_fast else precision}
+        return MAGNITUDE, ROUND, precision
+    return (
+        SQUARED_MAGNITUDE,
+        ROOT,
+        "high" if isinstance(precision, str) and precision == "fast" else precision,
+    )
 
 
 def encode(reduction: Reduction) -> str:

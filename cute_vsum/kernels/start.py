@@ -14,7 +14,7 @@ def start(
 ) -> None:
     """A programmatic dependent launch may start before the one ahead of it ends, and must wait for it."""
     name = spec.kernel_name(kernel.__name__.removesuffix("_kernel"))
-    # ptxas schedules a kernel differently if "cutlass" is in its name, and the plans were tuned with it there.
+    # ptxas schedules a kernel differently if its name has "cutlass", as it had when the plans were tuned.
     kernel.set_name_prefix(f"{name}_cutlass", remove_cutlass_symbol=True, keep_mangled_name=False)
     kernel(spec, *args).launch(
         grid=(Int32(blocks), 1, 1),

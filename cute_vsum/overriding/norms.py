@@ -63,4 +63,5 @@ def _norm_of(
         is_wider = torch.promote_types(tensor.dtype, dtype) == dtype
         require(is_wider and dtype.is_complex == tensor.is_complex(), "dtype is no wider form of the input's")
     result = NAMES[(dtype or tensor.dtype).to_real()]
-    return described(mapping, result=result, **norm_of_order(order, precision))
+    value, epilogue, precision = norm_of_order(order, precision)
+    return described(mapping, value=value, epilogue=epilogue, precision=precision, result=result)

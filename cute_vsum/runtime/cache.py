@@ -36,24 +36,32 @@ def find(key: Hashable, tensors: Tensors, out: Tensor | None, size: Any) -> Prep
     global _load
     if is_traced():
         return None
-    everything, count = (tensors, len(tensors)) if out is None else ((*tensors, out), -len(tensors))
     try:
-        known, first = _calls[key], tensors[0]
-        for tensor in everything:
-            if type(tensor) not in PLAIN_TYPES or (tensor is not first and tensor.is_nested):
+        known, first, count = _calls[key], tensors[0], len(tensors)
+        if type(first) not in PLAIN_TYPES:
+            return None
+        for other in tensors[1:] if count > 1 else ():
+            if type(other) not in PLAIN_TYPES or other.is_nested:
                 return None
-        unseen: Variants = []
-        variants = known.setdefault(own := (count, first.shape, size), unseen)
+        everything = tensors
+        if out is not None:
+            if type(out) not in PLAIN_TYPES or out.is_nested:
+                return None
+            everything, count = (*tensors, out), -count
+        variants = known.get(own := (count, first.shape, size))
     except (LookupError, TypeError, RuntimeError):  # no tensor, an option with no hash, or a nested shape
         return None
-    for matches, call in variants:
-        if matches(*everything):
-            return call
-    if variants is unseen and (_load := _load + 1) > MAX_LOAD:
-        clear()
+    if variants is None:
+        known[own], _load = (), _load + 1
+        if _load > MAX_LOAD:
+            clear()
+    else:
+        for matches, call in variants:
+            if matches(*everything):
+                return call
     for matches, call in known.get(count, ()):
         if matches(*everything):
-            if variants is not unseen:
+            if variants is not None:
                 call = call.for_shapes_of(tensors, out, size)
                 _keep(key, own, everything, call)
             return call

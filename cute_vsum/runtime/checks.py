@@ -63,8 +63,8 @@ def check_types(
     result = _result_type(reduction, term, types, out)
     for name, element in numbers if is_list else numbers[:1]:
         _check_term(reduction, name, Problem((element,) if is_list else types, term))
-    for name, element in numbers if reduction.epilogue.rounds else ():
-        _check_result_holds(name, element, term, result)
+    for name, element in numbers:  # an exact state holds what a float64 does
+        _check_result_holds(name, element, term, result if reduction.epilogue.rounds else "float64")
     return result
 
 

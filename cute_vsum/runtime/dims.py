@@ -35,9 +35,10 @@ class DimsLayout(Layout):
                 return
             launcher = self.typed.launcher_for(self.job.terms, self.job.outputs)
             kind, sizes = launcher.classify(self.job, addresses)
-            known = self._launches[phases] = launcher[kind], sizes
+            known = self._launches[phases] = launcher[kind].run, sizes
+            self.usual = self._launches.get(0)
         addresses += extras.numbers + known[1]
-        known[0].run(addresses)
+        known[0](addresses)
 
 
 class RowsLayout:
@@ -46,7 +47,7 @@ class RowsLayout:
     A shape that may never come again is worth no more than these few steps.
     """
 
-    geometry = None
+    geometry = usual = None
 
     def __init__(self, typed: TypedReduction) -> None:
         kept, mapping = len(typed.kept_dims), typed.reduction.mapping

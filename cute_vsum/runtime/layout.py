@@ -21,6 +21,8 @@ Geometry = tuple[list[tuple[int, int, int]], tuple[int, ...], tuple[int, ...]]
 class Layout:
     def __init__(self, typed: TypedReduction, tensors: Tensors, out: Tensor | None, size: Any) -> None:
         self.typed = typed
+        # Once it is known, what `write` does for aligned tensors: a launch, and its last arguments.
+        self.usual: tuple[Callable[[list[Any]], None], tuple[int, ...]] | None = None
         self.shape = checks.check_shapes(typed.reduction, tensors, out, size)
         self.strides = contiguous_strides(self.shape) if out is None else out.stride()
         extents = [(at, own.element_size(), memory.reach_of(own)) for at, own in enumerate(tensors)]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from cute_vsum.ir import NO_EXTRAS, Along, Extras, Gathered, Grouped, Listed
+from cute_vsum.plan.spec import VECTOR_BYTES
 from cute_vsum.runtime import memory
 from cute_vsum.runtime.dims import DimsLayout, RowsLayout
 from cute_vsum.runtime.groups import GatherLayout, GroupsLayout
@@ -70,7 +71,11 @@ class PreparedCall:
         for dtype in typed.auxiliaries:
             results += (typed.allocate(shape, strides, dtype),) if with_auxiliaries else ()
             addresses.append(results[-1].data_ptr() if with_auxiliaries else 0)
-        layout.write(addresses, bits, extras, tensors, result)
+        if (usual := layout.usual) and not bits % VECTOR_BYTES:
+            addresses += extras.numbers + usual[1]
+            usual[0](addresses)
+        else:
+            layout.write(addresses, bits, extras, tensors, result)
         if out is not None:
             bump_versions(results)
         return results

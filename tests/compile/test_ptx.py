@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from cute_vsum import jit
-from cute_vsum.ir.epilogues import ROOT, UNROUNDED
+from cute_vsum.ir.epilogues import MEAN, ROOT, UNROUNDED
 from cute_vsum.plan.sort import plan_sort
 from cute_vsum.plan.spec import KernelSpec
 from tests.cards import CARDS
@@ -28,7 +28,7 @@ def ptx_of(tmp_path):
         assert ".local" not in ptx
         assert has_library_calls or ".ftz" not in ptx  # CUDA's own logarithm flushes a normalized value
         names = re.findall(r"\.entry (\w+)", ptx)
-        assert all(name.startswith("cute_vsum_") for name in names), names
+        assert all(name.startswith("cute_vsum_") and "cutlass" in name for name in names), names
         assert len({name[:70] for name in names}) == len(names), names
         return ptx
 
@@ -78,6 +78,12 @@ def test_group_families(ptx_of, name, arch):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_type_on_the_oldest_architecture(ptx_of, dtype):
     assert has_wide_loads(ptx_of(plan_of(meta(LONG, dtype), CARDS[80]).steps[0].spec))
+
+
+def test_bytes_are_added_four_at_a_time_unless_they_are_counted_too(ptx_of):
+    x, counted = meta(LONG, torch.int8), {"epilogue": MEAN, "ignore_nan": True, "dtype": torch.float32}
+    assert "dp4a" in ptx_of(plan_of(x).steps[0].spec)
+    assert "dp4a" not in ptx_of(plan_of(x, **counted).steps[0].spec)
 
 
 @pytest.mark.parametrize("arch", CARDS)

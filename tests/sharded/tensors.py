@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from itertools import product
 from unittest import mock
 
 import torch
@@ -85,6 +86,21 @@ def check_strided_shards_from_a_view(world):
             world.assert_holds(reduce(x, x.sum(1) * 0, dim=1).full_tensor(), rows.sum(1))
             world.assert_holds(norm(x * (1 + 0j), dim=1).full_tensor(), norm(rows, dim=1))
             assert collectives_of(partial(reduce, x)) == sum(size > 1 for size in mesh.shape)
+
+
+def check_strided_shards_beside_other_placements(world):
+    if torch.__version__ < "2.13" or not world.has_all_collectives:
+        return
+    whole = torch.arange(48.0).view(2, 12, 2)
+    rows, weights = whole.view(24, 2), whole.view(24, 2) ** 2
+    for own, other in product([Shard(2), Shard(1), Replicate()], [Shard(0), Replicate()]):
+        leaf = world.spread(whole, world.grid, [own, Shard(1)]).requires_grad_()
+        x, spread = leaf.view(24, 2), world.spread(weights, world.grid, [other, Replicate()])
+        for first, second in ((x, spread), (spread, x)):
+            total = reduce(first, weights=second)
+            assert total.item() == (rows * weights).sum().item()
+            (gradient,) = torch.autograd.grad(total, leaf)
+            world.assert_holds(gradient.full_tensor(), whole**2)
 
 
 def check_subtotals_are_not_rounded(world):

@@ -6,6 +6,7 @@ import torch
 from torch.nested import as_nested_tensor
 
 from cute_vsum import ExactSum, mean, norm, reduce, reduce_all
+from cute_vsum.plan.superaccumulator import STATE_WORDS
 from tests.caches import CALLS_TO_WARM, forget, warm
 
 
@@ -158,3 +159,14 @@ def test_deterministic_mode_refuses_only_atomics_whose_order_shows(device):
         assert reduce(x.int(), strategy="atomic").item() == 5
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def test_an_exact_state_takes_no_complex_terms(device):
+    state, x = torch.zeros(STATE_WORDS, dtype=torch.int64, device=device), torch.ones(3, device=device) * 1j
+    with pytest.raises(TypeError, match="imaginary part"):
+        torch.ops.cute_vsum.add_to_state(state, [x], None, None, None, False)
+
+
+def test_a_meta_out_may_not_repeat_its_elements():
+    with pytest.raises(ValueError, match="share memory"):
+        reduce(torch.ones(2, 3, device="meta"), torch.ones(1, device="meta").expand(2), dim=1)

@@ -1,5 +1,6 @@
 """`mean`."""
 
+import enum
 import math
 from fractions import Fraction
 
@@ -69,3 +70,16 @@ def test_an_exact_divisor(device):
     x, weights = torch.tensor([[1, 1, 1, 1], [2.0**100, 3, -(2.0**100), 4]], device=device)
     x[1] = 2
     assert_is(mean(x, weights=weights, precision="exact"), rounded(Fraction(10, 7), torch.float32))
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.bool])
+def test_bytes_with_ignore_nan(device, dtype):
+    x = (torch.arange(4096, device=device) % 4 == 0).to(dtype)
+    assert mean(x, ignore_nan=True).item() == 0.25
+
+
+def test_an_option_may_be_a_subclass_of_str(device):
+    precision = enum.StrEnum("Precision", ["exact"]).exact
+    weights = torch.ones(2, device=device, requires_grad=True)
+    mean(torch.tensor([1.0, 5.0], device=device), weights=weights, precision=precision).backward()
+    assert weights.grad.tolist() == [-1, 1]

@@ -167,4 +167,4 @@ def _channels(spec: KernelSpec, sums: Sums) -> list[Sum]:
 
 def _adds_bytes(spec: KernelSpec) -> bool:
     are_bytes = word_type(spec) is Int64 and spec.operand_bytes == (1,) and spec.readers == ("vector",)
-    return are_bytes and spec.width == 1 and not spec.problem.term.is_transformed
+    return are_bytes and spec.width == spec.problem.channels == 1 and not spec.problem.term.is_transformed
