@@ -19,6 +19,10 @@ LABEL_TYPES: Final = (torch.int32, torch.int64)  # of offsets, or an index
 LOG_MAX_ELEMENTS: Final = 48  # in one call; only an expanded view can have more
 BAD_SORT: Final = "order and offsets must be what cute_vsum::sort_index gives for the index"
 
+# A table, because export would record a call of `promote_types` that torch.compile then cannot trace.
+_SUMS = {own.default_result for own in dtypes.TYPES.values()}
+_PROMOTED = {a: {b: NAMES[torch.promote_types(DTYPES[a], DTYPES[b])] for b in _SUMS} for a in _SUMS}
+
 
 def resolve(
     reduction: Reduction, tensors: Tensors, out: Tensor | None, size: Any
@@ -173,10 +177,10 @@ def result_dtype(reduction: Reduction) -> torch.dtype:
 
 
 def promoted_type(names: Sequence[str]) -> torch.dtype:
-    promoted = torch.int64 if names else torch.get_default_dtype()
+    promoted = "int64"
     for name in names:
-        promoted = torch.promote_types(promoted, DTYPES[dtypes.TYPES[name].default_result])
-    return promoted
+        promoted = _PROMOTED[promoted][dtypes.TYPES[name].default_result]
+    return DTYPES[promoted] if names else torch.get_default_dtype()
 
 
 def _hint(value: object, name: str) -> str:

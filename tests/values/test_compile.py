@@ -320,3 +320,13 @@ def test_a_symbolic_size_as_the_mean_of_nothing(device):
     x = torch.ones(5, device=device)
     program = torch.export.export(Mean(), (x,), dynamic_shapes=({0: torch.export.Dim.AUTO},), strict=False)
     assert program.module()(x).item() == 5
+
+
+def test_an_exported_program_compiles_whole(device):
+    class Total(torch.nn.Module):
+        def forward(self, x):
+            return reduce(x)
+
+    x = torch.arange(5.0, device=device)
+    module = torch.export.export(Total(), (x,)).module()
+    assert torch.compile(module, fullgraph=True, backend="aot_eager")(x).item() == 10
