@@ -66,7 +66,7 @@ def check_types(
     types = tuple(own for _, own in numbers)
     result = _result_type(reduction, term, types, out)
     for name, element in numbers if is_list else numbers[:1]:
-        _check_term(reduction, name, Problem((element,) if is_list else types, term))
+        _check_term(reduction, name, Problem((element,) if is_list else types, term, reduction.epilogue))
     for name, element in numbers:  # an exact state holds what a float64 does
         _check_result_holds(name, element, term, result if reduction.epilogue.rounds else "float64")
     return result
@@ -267,7 +267,7 @@ def _check_result_holds(name: str, element: str, term: Factored, result: str) ->
 
 def _check_term(reduction: Reduction, name: str, problem: Problem) -> None:
     element, *weights = problem.operands
-    if dtypes.is_complex(element) and (problem.term.is_transformed or reduction.epilogue.function):
+    if dtypes.is_complex(element) and (problem.term.is_transformed or problem.epilogue.function):
         raise ValueError(
             f"{name} is {element}, and transforms, the 1-norm and norms by groups take real types only; "
             "pass its .abs(), or torch.view_as_real of it for the squared magnitudes"
