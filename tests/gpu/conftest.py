@@ -1,6 +1,7 @@
 import pytest
 
 from cute_vsum.launcher import Launch
+from tests.caches import forget
 
 
 @pytest.fixture
@@ -13,4 +14,6 @@ def launched(monkeypatch):
         run(launch, arguments)
 
     monkeypatch.setattr(Launch, "run", record)
-    return launches
+    forget()  # a prepared call holds on to the method that it found
+    yield launches
+    forget()
