@@ -69,11 +69,6 @@ class Problem(NamedTuple):
         return all(factor.kind != "float" for factor in self.factors)
 
     @property
-    def can_be_exact(self) -> bool:
-        """Products with a float64 would leave the superaccumulator's range."""
-        return len(self.factors) == 1 or TYPES["float64"] not in self.factors
-
-    @property
     def parts(self) -> int:
         return 2 if dtypes.is_complex(self.operands[0]) else 1
 

@@ -13,6 +13,8 @@ weighted and masked are `("where", ("weighted", ("square", 0), 1), 2)`. From the
 from collections.abc import Callable, Sequence
 from typing import Any, Final, Literal, NamedTuple, TypeAlias
 
+from cute_vsum.ir.dtypes import TYPES
+
 Expression: TypeAlias = int | tuple[Any, ...]
 # The functions of the DSL, of numpy or of torch, under the names that they share: `where`, `sqrt`, `exp`...
 Math: TypeAlias = Any
@@ -64,6 +66,11 @@ class Factored(NamedTuple):
     def is_selective(self) -> bool:
         """Whether some positions may not count."""
         return self.skips_nan or len(self.masks) > 0
+
+    def can_be_exact(self, types: Sequence[str]) -> bool:
+        """Products with a float64 would leave the superaccumulator's range. `types` are the operands'."""
+        factors = [types[0]] * self.power + ([] if self.weight is None else [types[self.weight]])
+        return len(factors) == 1 or "float64" not in [TYPES[name].scalar for name in factors]
 
 
 def factored(term: Any) -> Factored:

@@ -32,9 +32,9 @@ def call(reduction: Reduction, tensors: Sequence[Tensor], extras: Extras = NO_EX
 
 def _may_share_sort(mapping: Grouped, tensor: Tensor) -> bool:
     """A compiler can share a sort that is a node of its own. The traced example decides, with no guard."""
-    if mapping.labels != "index" or mapping.is_sorted or type(tensor) in PLAIN_TYPES:
-        return False
     if is_dynamo_compiling() or is_transformed():  # this comes again, from the operator's autograd kernel
+        return False
+    if mapping.labels != "index" or mapping.is_sorted or type(tensor) in PLAIN_TYPES:
         return False
     dim = row_dim(mapping.dims, tensor.dim())
     width = prod(example_size(extent) for other, extent in enumerate(tensor.shape) if other != dim)

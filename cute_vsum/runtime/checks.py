@@ -7,7 +7,7 @@ from typing import Any, Final
 import torch
 from torch import Tensor
 
-from cute_vsum.ir import Along, Factored, Grouped, Listed, Problem, Reduction, dtypes, factored, mappings
+from cute_vsum.ir import Along, Factored, Grouped, Listed, Reduction, dtypes, factored, mappings
 from cute_vsum.plan.superaccumulator import LOG_MAX_TERMS, STATE_WORDS
 from cute_vsum.support import Tensors
 from cute_vsum.support.torch_private import may_be_dual, may_hold, must_hold
@@ -66,7 +66,7 @@ def check_types(
     types = tuple(own for _, own in numbers)
     result = _result_type(reduction, term, types, out)
     for name, element in numbers if is_list else numbers[:1]:
-        _check_term(reduction, name, Problem((element,) if is_list else types, term, reduction.epilogue))
+        _check_term(reduction, name, term, (element,) if is_list else types)
     for name, element in numbers:  # an exact state holds what a float64 does
         _check_result_holds(name, element, term, result if reduction.epilogue.rounds else "float64")
     return result
@@ -232,7 +232,8 @@ def _check_rows(mapping: Grouped, shape: Sequence[int], tensors: Tensors, size: 
             f"index has {count} elements, and the input {shape[dim]} rows along "
             f"dim {dim}; give one for each row, and -1 for a row of no group"
         )
-    for own, dtype, length in zip(tensors[1:], (torch.int64, torch.int32), (count, size + 1), strict=False):
+    sort = [(torch.int64, count), (torch.int32, size + 1)] if mapping.is_sorted else []
+    for own, (dtype, length) in zip(tensors[1:], sort, strict=True):
         is_vector = own.dim() == 1 and own.is_contiguous()
         if not (is_vector and own.dtype == dtype and may_hold(own.shape[0] == length)):
             raise ValueError(BAD_SORT)
@@ -265,14 +266,14 @@ def _check_result_holds(name: str, element: str, term: Factored, result: str) ->
         raise TypeError(f"{subject}, and an {result} result would truncate it; choose a float dtype")
 
 
-def _check_term(reduction: Reduction, name: str, problem: Problem) -> None:
-    element, *weights = problem.operands
-    if dtypes.is_complex(element) and (problem.term.is_transformed or problem.epilogue.function):
+def _check_term(reduction: Reduction, name: str, term: Factored, types: Sequence[str]) -> None:
+    element, *weights = types
+    if dtypes.is_complex(element) and (term.is_transformed or reduction.epilogue.function is not None):
         raise ValueError(
             f"{name} is {element}, and transforms, the 1-norm and norms by groups take real types only; "
             "pass its .abs(), or torch.view_as_real of it for the squared magnitudes"
         )
-    if reduction.precision == "exact" and not problem.can_be_exact:
+    if reduction.precision == "exact" and not term.can_be_exact(types):
         operands = f"{name} is {element}" + (f" and weights are {weights[0]}" if weights else "")
         advice = "use precision='high'" if reduction.epilogue.rounds else "multiply first, and add the result"
         raise ValueError(

@@ -91,7 +91,7 @@ class Limbs:
 
     def digits(self, spec: KernelSpec, product: Product) -> tuple[Digits, Any]:
         """With a float64 factor, each product is rounded."""
-        is_exact, digits = spec.problem.can_be_exact, []
+        is_exact, digits = spec.problem.term.can_be_exact(spec.problem.operands), []
         pieces = terms.exact_pieces(product) if is_exact else [terms.rounded(product)]
         special = _scaled_down(product) if is_exact else pieces[0]
         for piece in pieces:
