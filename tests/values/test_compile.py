@@ -260,6 +260,7 @@ def test_a_traced_dim_and_a_strided_out(device):
         assert torch.equal(out, x.sum(dim))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has dropped torch.jit.trace")
 def test_a_jit_trace_can_be_saved(device):
     x = small_integers(3, 5).to(device)
     with warnings.catch_warnings(action="ignore"):

@@ -4,19 +4,18 @@ import io
 import math
 import pickle
 from fractions import Fraction
-from functools import partial
 
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from cute_vsum import ExactSum
 from cute_vsum.runtime.lists import Piece
 from tests import hostile
 from tests.oracle import FLOAT8S, FLOATS, assert_is, assert_sum, numbers, random_bits, rounded
 from tests.processes import ROOT
+from tests.tracers import tracers_of
 
 
 def words(total):
@@ -134,11 +133,7 @@ def test_a_tracer_is_refused_and_a_transform_sees_a_constant(device):
     x = torch.ones(3, device=device)
     total = ExactSum(device).add(x)
     for function in (lambda x: x * total.result(), lambda x: [total.add(x), x][1]):
-        for trace in (
-            make_fx(function),
-            make_fx(function, pre_dispatch=True),
-            partial(torch.jit.trace, function),
-        ):
+        for trace in tracers_of(function):
             with pytest.raises(RuntimeError, match="cannot be traced"):
                 trace(x)
     with FakeTensorMode(), pytest.raises(RuntimeError, match="fake tensors"):

@@ -6,7 +6,6 @@ from functools import partial
 
 import pytest
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from cute_vsum import Groups, mean, norm, reduce, reduce_all
 from cute_vsum.runtime import cache
@@ -15,6 +14,7 @@ from cute_vsum.runtime.typed import TypedReduction
 from tests.caches import CALLS_TO_WARM, forget, warm
 from tests.differential.trial import Watcher
 from tests.oracle import assert_is, bits, small_integers
+from tests.tracers import tracers_of
 
 
 @pytest.fixture(autouse=True)
@@ -147,11 +147,7 @@ def test_whatever_watches_sees_a_call_that_has_run_before(device):
 
     for function in (lambda x: reduce(x), lambda x: reduce_all([x, x]) / 2):
         warm(function, x)
-        for traced in (
-            torch.jit.trace(function, x),
-            make_fx(function)(x),
-            make_fx(function, pre_dispatch=True)(x),
-        ):
+        for traced in [trace(x) for trace in tracers_of(function)]:
             assert "cute_vsum" in str(traced.graph)
             assert traced(2 * x).item() == 48
         assert torch.vmap(function)(torch.stack([x, 2 * x])).tolist() == [24, 48]
