@@ -1,9 +1,12 @@
 """The only caller of compiled code. It finds the functions, the stream and the cached partial buffers."""
 
+import threading
 from array import array
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache, partial
+from operator import methodcaller
 from typing import Any, TypeAlias
 
 import torch
@@ -25,15 +28,19 @@ MAX_KEPT_JOBS = 64  # by one launcher for groups
 Directory: TypeAlias = "array[int]"
 Values = Sequence[Any]  # some of a compiled function's arguments
 
+_loading = threading.RLock()
+
 
 class Launch:
     """A plan that is ready to run on one device. Making it compiles its kernels if need be."""
 
-    __slots__ = ("_among_devices", "_functions", "_index", "_workspace_words", "plan")
+    __slots__ = ("_among_devices", "_function", "_index", "_workspace_words", "plan")
 
     def __init__(self, plan: Plan, index: int) -> None:
         self.plan = plan
-        self._functions = [partial(jit.function_for(step.spec), *step.tile) for step in plan]
+        steps = [partial(jit.function_for(step.spec), *step.tile) for step in plan]
+        function = steps[0] if len(steps) == 1 else partial(_call_all, steps)
+        self._function: jit.Function = partial(self._call_first, function)
         self._workspace_words = max(step.workspace_words for step in plan)
         self._index, self._among_devices = index, torch.cuda.device_count() > 1
 
@@ -47,12 +54,17 @@ class Launch:
         workspace = workspace_for(index, stream, self._workspace_words) if self._workspace_words else None
         try:
             if workspace is None:  # and so there is one step
-                return self._functions[0](stream, 0, *arguments)
+                return self._function(stream, 0, *arguments)
             with workspace.use:
-                for function in self._functions:
-                    function(stream, workspace.address, *arguments)
+                self._function(stream, workspace.address, *arguments)
         except Exception as error:  # the DSL's errors share no public base class
             raise _launch_error(error, workspace) from error
+
+    def _call_first(self, function: jit.Function, *arguments: Any) -> None:
+        """A first call loads the kernels. Before DSL 4.8, two at once leave its lock held for good."""
+        with _loading:
+            function(*arguments)
+        self._function = function
 
 
 class Launches(dict[Any, Launch]):
@@ -154,6 +166,11 @@ def _helper(program: str, result: str, index: int) -> Launch:
 @cache
 def _sort_launch(program: str, labels: str, negatives: str, index: int) -> Launch:
     return Launch(plan_sort(program, labels, negatives, card_of(index)), index)
+
+
+def _call_all(steps: Sequence[jit.Function], *arguments: Any) -> None:
+    """Loop in C, where no signal handler runs: Ctrl-C must not leave a result half written."""
+    deque(map(methodcaller("__call__", *arguments), steps), maxlen=0)
 
 
 def _launch_error(error: Exception, workspace: Workspace | None) -> RuntimeError:
