@@ -7,18 +7,19 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache, partial
 from operator import methodcaller
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import torch
+from torch import Tensor
 
 from cute_vsum import jit
 from cute_vsum.device.card import card_of
-from cute_vsum.device.workspace import Workspace, workspace_for
+from cute_vsum.device.workspace import workspace_for
 from cute_vsum.ir import Problem
 from cute_vsum.plan.arguments import SegmentSizes, SortSizes
-from cute_vsum.plan.groups import GroupedSum, GroupPlanner, Labels, node_words
+from cute_vsum.plan.groups import GroupedSum, GroupPlanner, Labels, Order, mark_words, node_words
 from cute_vsum.plan.planner import Planner, Sizes
-from cute_vsum.plan.sort import plan_sort
+from cute_vsum.plan.sort import key_bits, plan_sort, row_bits, scratch_words
 from cute_vsum.plan.spec import UPLOAD_WORDS, VECTOR_BYTES, KernelSpec, Plan, Step
 from cute_vsum.support import torch_private
 from cute_vsum.support.torch_private import current_device, current_stream
@@ -27,6 +28,7 @@ MAX_KEPT_JOBS = 64  # by one launcher for groups
 
 Directory: TypeAlias = "array[int]"
 Values = Sequence[Any]  # some of a compiled function's arguments
+Write = Callable[[], None]
 
 _loading = threading.RLock()
 
@@ -52,13 +54,18 @@ class Launch:
                 return self.run(arguments)
         stream = current_stream(index)
         workspace = workspace_for(index, stream, self._workspace_words) if self._workspace_words else None
-        try:
-            if workspace is None:  # and so there is one step
+        if workspace is None:  # and so there is one step
+            try:
                 return self._function(stream, 0, *arguments)
-            with workspace.use:
+            except Exception as error:
+                _reraise(error)
+        with workspace.use:
+            try:
                 self._function(stream, workspace.address, *arguments)
-        except Exception as error:  # the DSL's errors share no public base class
-            raise _launch_error(error, workspace) from error
+            except BaseException as error:
+                with suppress(RuntimeError):  # the device may be past all use
+                    workspace.buffer.zero_()  # of what a first pass left for a second that never came
+                _reraise(error)
 
     def _call_first(self, function: jit.Function, *arguments: Any) -> None:
         """A first call loads the kernels. Before DSL 4.8, two at once leave its lock held for good."""
@@ -95,34 +102,45 @@ class Launcher(Launches):
 
 
 class GroupsLauncher(Launches):
-    """`data` is a `plan.arguments.Data`, flattened."""
+    """Its methods compile and allocate all that a sum needs, and return what then writes it.
+
+    `data` is a `plan.arguments.Data`, flattened.
+    """
 
     def __init__(self, planner: GroupPlanner, index: int) -> None:
         super().__init__(planner, index)
-        self.scatters = planner.scatters
+        self.scatters, self.is_sparse, self._allocate = (
+            planner.scatters,
+            planner.is_sparse,
+            allocator_for(index),
+        )
         self._segments = lru_cache(MAX_KEPT_JOBS)(self._prepare_segments)
         self._scatter = lru_cache(MAX_KEPT_JOBS)(self._prepare_scatter)
 
-    def sum_segments(self, job: GroupedSum, data: Values, offsets: Labels, order: int, is_fresh: int) -> None:
-        """`order` is null, or a sorted index's int64 rows: `is_fresh` if the last launch made it."""
+    def segments(self, job: GroupedSum, data: Values, offsets: Labels, order: Order) -> Write:
         phases = tuple([address % VECTOR_BYTES for address in data[: len(job.rows) - 2]])  # the operands'
-        launch, words, axes = self._segments(job, offsets.type, order != 0, phases)
-        nodes = allocator_for(self._index)((words,), (1,), torch.int64)
-        sizes = SegmentSizes(offsets.address, offsets.stride, order, nodes.data_ptr(), job.groups, is_fresh)
-        launch.run((*data, *sizes, *axes))
+        launch, words, mark_words, axes = self._segments(
+            job, offsets.type, order.address != 0, order.is_sparse, phases
+        )
+        nodes = self._allocate((words,), (1,), torch.int64)
+        marks = self._allocate((mark_words,), (1,), torch.int64).zero_() if mark_words else nodes
+        sizes = SegmentSizes(
+            offsets.address, offsets.stride, order.address, row_bits(job.groups), nodes.data_ptr(),
+            marks.data_ptr(), job.rows[0] if order.is_sparse else job.groups, int(order.is_fresh),
+        )  # fmt: skip
+        return partial(_run_each, launch, [(*data, *sizes, *axes)], (nodes, marks))
 
-    def scatter(self, job: GroupedSum, data: Values, index: Labels) -> None:
+    def scatter(self, job: GroupedSum, data: Values, index: Labels) -> Write:
         launch, passes, axes = self._scatter(job, index.type, index.negatives)
-        table = allocator_for(self._index)((passes[0].table_words,), (1,), torch.int64)
-        for sizes in passes:
-            sizes = sizes._replace(labels=index.address, label_stride=index.stride, table=table.data_ptr())
-            launch.run((*data, *sizes, *axes))
+        table = self._allocate((passes[0].name_words + passes[0].table_words,), (1,), torch.int64)
+        own = index.address, index.stride, table.data_ptr() + 8 * passes[0].name_words
+        return partial(
+            _run_each, launch, [(*data, *sizes[: -len(own)], *own, *axes) for sizes in passes], table
+        )
 
-    def _prepare_segments(
-        self, job: GroupedSum, labels: str, is_sorted: bool, phases: tuple[int, ...]
-    ) -> tuple[Launch, int, Sizes]:
-        kind, axes = self.planner.classify_segments(job, labels, is_sorted, phases)
-        return self[kind], node_words(self[kind].plan, job), axes
+    def _prepare_segments(self, job: GroupedSum, *choices: Any) -> tuple[Launch, int, int, Sizes]:
+        kind, axes = self.planner.classify_segments(job, *choices)
+        return self[kind], node_words(self[kind].plan, job), mark_words(self[kind].plan, job), axes
 
     def _prepare_scatter(self, job: GroupedSum, labels: str, negatives: str) -> tuple[Launch, Any, Sizes]:
         kind, axes = self.planner.classify_scatter(job, labels, negatives)
@@ -130,13 +148,22 @@ class GroupsLauncher(Launches):
 
 
 def sort_index(
-    program: str, index: Labels, order: torch.Tensor, offsets: torch.Tensor, copy: torch.Tensor | None = None
+    index: Labels,
+    groups: int,
+    is_sparse: bool,
+    words: Tensor,
+    offsets: Tensor,
+    copy: int = 0,
+    was_kept: bool = False,
 ) -> None:
-    """Run one of the programs of `kernels.groups.sort`."""
-    copied = 0 if copy is None else copy.data_ptr()
-    sizes = SortSizes(offsets.data_ptr(), copied, index.stride, order.numel(), offsets.numel() - 1)
-    launch = _sort_launch(program, index.type, index.negatives, order.get_device())
-    launch.run((index.address, order.data_ptr(), *sizes))
+    """Fill the words, the offsets and any copy of the keys. A kept sort is filled only if it is stale."""
+    rows, device = words.numel(), words.get_device()
+    scratch = allocator_for(device)((scratch_words(rows),), (1,), torch.int64)
+    sizes = SortSizes(
+        offsets.data_ptr(), scratch.data_ptr(), copy, int(was_kept), index.stride, rows, groups,
+        row_bits(groups), key_bits(groups), 1 << rows.bit_length() >> 1, int(is_sparse),
+    )  # fmt: skip
+    _sort_launch(index.type, index.negatives, device).run((index.address, words.data_ptr(), *sizes))
 
 
 def round_state(state: int, result: str, out: int, index: int) -> None:
@@ -144,11 +171,11 @@ def round_state(state: int, result: str, out: int, index: int) -> None:
 
 
 @cache
-def allocator_for(index: int) -> Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]:
+def allocator_for(index: int) -> Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor]:
     """Return the cheapest `empty_strided` for a device."""
-    empty: Callable[..., torch.Tensor] = torch_private.empty_on_current_device
+    empty: Callable[..., Tensor] = torch_private.empty_on_current_device
 
-    def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
         if current_device() == index:
             return empty(shape, strides, dtype)
         return torch.empty_strided(shape, strides, dtype=dtype, device=torch.device("cuda", index))
@@ -164,8 +191,8 @@ def _helper(program: str, result: str, index: int) -> Launch:
 
 
 @cache
-def _sort_launch(program: str, labels: str, negatives: str, index: int) -> Launch:
-    return Launch(plan_sort(program, labels, negatives, card_of(index)), index)
+def _sort_launch(labels: str, negatives: str, index: int) -> Launch:
+    return Launch(plan_sort(labels, negatives, card_of(index)), index)
 
 
 def _call_all(steps: Sequence[jit.Function], *arguments: Any) -> None:
@@ -173,11 +200,17 @@ def _call_all(steps: Sequence[jit.Function], *arguments: Any) -> None:
     deque(map(methodcaller("__call__", *arguments), steps), maxlen=0)
 
 
-def _launch_error(error: Exception, workspace: Workspace | None) -> RuntimeError:
-    if workspace is not None:
-        with suppress(RuntimeError):  # the device may be past all use
-            workspace.buffer.zero_()  # of what a first pass left for a second that never came
-    return RuntimeError(
+def _run_each(launch: Launch, passes: list[Values], _: object) -> None:
+    """The last argument keeps alive the memory that they use."""
+    for arguments in passes:
+        launch.run(arguments)
+
+
+def _reraise(error: BaseException) -> NoReturn:
+    """The DSL's errors share no public base class. Any other, as from a signal handler, stays as it is."""
+    if isinstance(error, torch.OutOfMemoryError) or "CUDA" not in jit.summary_of(error).upper():
+        raise error
+    raise RuntimeError(
         f"cute_vsum could not launch its kernel: {jit.summary_of(error)}. CUDA also reports the faults of "
         "earlier kernels here; run with CUDA_LAUNCH_BLOCKING=1 to find the one at fault"
-    )
+    ) from error

@@ -7,7 +7,7 @@ import torch
 
 from cute_vsum import jit, launcher
 from cute_vsum.device import streams, workspace
-from cute_vsum.runtime import sorting, typed
+from cute_vsum.runtime import typed
 from tests import caches
 from tests.cards import CARDS
 
@@ -38,7 +38,7 @@ def fake_gpu(function_for, empty=_empty):
             (launcher, "current_stream", lambda _: STREAM),
             (launcher, "workspace_for", lambda *_: buffer),
             (streams, "current_place", lambda _: STREAM),
-            *((module, "card_of", lambda _: CARDS[90]) for module in (launcher, sorting, typed)),
+            *((module, "card_of", lambda _: CARDS[90]) for module in (launcher, typed)),
         ):
             stack.enter_context(mock.patch.object(owner, name, value, create=True))
         stack.callback(_forget)

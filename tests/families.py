@@ -126,6 +126,8 @@ GROUP_FAMILIES = {
     "sorted means": GroupFamily("sorted 1 float64", "index", (900, 37), 70, F16, MEAN),
     "thin": GroupFamily("sorted 8 float64", "index", (300, 256), 500, BF16),
     "exact thin": GroupFamily("sorted 8 interval, sorted 1 bins", "index", (300, 256), 500, BF16, EXACT),
+    "sparse": GroupFamily("sorted 4 float64", "index", (900, 12), 70_000),
+    "exact sparse": GroupFamily("sorted 4 interval, sorted 1 bins", "index", (900, 12), 70_000, F32, EXACT),
     "scattered": GroupFamily("scatter 1 bins", "index", (20_001, 3), 3000),
     "scattered means": GroupFamily("scatter 1 limbs", "index", (20_001,), 70, F64, MEAN),
     "scattered integers": GroupFamily("scatter 1 int64", "index", (20_001,), 70, torch.int16),

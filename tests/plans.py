@@ -95,9 +95,8 @@ def grouped_plan(x, size, by, card=CARDS[90], **options):
     planner, job = grouped_job(x, size, card, **options)
     if by == "index" and planner.scatters(job):
         return planner.plan(planner.classify_scatter(job, "int64", "skipped")[0])
-    return planner.plan(
-        planner.classify_segments(job, "int32" if by == "index" else "int64", by == "index", [0])[0]
-    )
+    choices = ("int32", True, planner.is_sparse(job)) if by == "index" else ("int64", False, False)
+    return planner.plan(planner.classify_segments(job, *choices, [0])[0])
 
 
 def two_rounds():

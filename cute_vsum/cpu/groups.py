@@ -11,7 +11,7 @@ from cute_vsum.cpu.arrays import Array, operands_of, view_of
 from cute_vsum.cpu.sums import BOX_COLUMNS, BOX_ELEMENTS, Chunks, Summation, ieee_arithmetic, store, to_store
 from cute_vsum.plan import layout
 from cute_vsum.plan.arguments import Data, bind_data
-from cute_vsum.plan.groups import BAD_INDEX, BAD_OFFSETS, GroupedSum, Labels
+from cute_vsum.plan.groups import BAD_INDEX, BAD_OFFSETS, GroupedSum, Labels, Order
 
 
 class Segments(NamedTuple):
@@ -32,8 +32,13 @@ class CpuGroupsLauncher:
     def scatters(self, job: GroupedSum) -> bool:
         return False
 
-    def sum_segments(self, job: GroupedSum, arguments: Any, labels: Labels, order: int, _: int) -> None:
-        """As `launcher.GroupsLauncher.sum_segments`."""
+    is_sparse = scatters
+
+    def segments(self, job: GroupedSum, arguments: Any, labels: Labels, order: Order) -> Callable[[], None]:
+        """As `launcher.GroupsLauncher.segments`."""
+        return partial(self._sum_segments, job, arguments, labels, order.address)
+
+    def _sum_segments(self, job: GroupedSum, arguments: Any, labels: Labels, order: int) -> None:
         problem, count, data = self._problem, job.rows[0], bind_data(self._problem, iter(arguments))
         offsets = view_of(labels.address, labels.type, (job.groups + 1,), (labels.stride,)).astype(np.int64)
         if order and offsets[-1] != count:
@@ -49,10 +54,11 @@ class CpuGroupsLauncher:
         shape, strides = (job.groups, *operands[0].shape[1:]), [axis[-1] for axis in axes]
         target = partial(view_of, shape=shape, strides=strides)
         rows = view_of(order, "int64", (count,), (1,)) if order else None
-        classes = np.frexp(np.maximum(lengths - 1, 0))[1]
+        written = np.flatnonzero(lengths) if problem.skips_empty else np.arange(job.groups)
+        classes = np.frexp(np.maximum(lengths[written] + problem.has_initial - 1, 0))[1]
         with ieee_arithmetic():
             for log_length in np.unique(classes).tolist():
-                groups = np.flatnonzero(classes == log_length)
+                groups = written[classes == log_length]
                 segments = Segments(groups, offsets[groups], lengths[groups], rows)
                 self._sum_class(segments, 2**log_length, operands, data, target)
 
@@ -65,23 +71,32 @@ class CpuGroupsLauncher:
         for part, *box in layout.boxes([len(segments.groups), *columns], most):
             chosen, boxed = segments.part(part), [operand[:, *box] for operand in operands]
             shape = len(chosen.groups), *boxed[0].shape[1:]
-            chunks = self._chunks(chosen, length, boxed)
+            held = target(data.out, self._problem.result)[:, *box]
+            chunks = self._chunks(
+                chosen, length, boxed, held[chosen.groups] if self._problem.has_initial else None
+            )
             outcome = self._summation.sum(chunks, int(np.prod(shape)), padded, length, data.numbers)
             for address, name, parts in to_store(self._problem, data, outcome):
                 whole = target(address, name)
                 store(results := np.empty(shape, whole.dtype), parts, name)
                 whole[:, *box][chosen.groups] = results
 
-    def _chunks(self, segments: Segments, length: int, operands: list[Array]) -> Chunks:
-        columns = operands[0].shape[1:]
-        for first in range(0, max(int(segments.lengths.max()), 1), length):
+    def _chunks(
+        self, segments: Segments, length: int, operands: list[Array], initial: Array | None
+    ) -> Chunks:
+        """An initial value follows its group's last row."""
+        columns, lengths = operands[0].shape[1:], segments.lengths[:, None]
+        for first in range(0, max(int(lengths.max()) + (initial is not None), 1), length):
             steps = np.arange(first, first + length)
-            present = steps < segments.lengths[:, None]
+            present = steps < lengths
             positions = (segments.begins[:, None] + steps)[present]
             rows = positions if segments.order is None else segments.order[positions]
             parts = [np.zeros((*present.shape, *columns), operand.dtype) for operand in operands]
             for part, operand in zip(parts, operands, strict=True):
                 part[present] = operand[rows]
+            if initial is not None:
+                is_next = steps == lengths
+                parts[0][is_next], present = initial[is_next.any(1)], present | is_next
             parts.append(np.broadcast_to(present[..., *[None] * len(columns)], parts[0].shape))
             *boxes, is_present = (np.moveaxis(part, 1, -1).reshape(-1, length) for part in parts)
             yield terms.products(self._problem, boxes, is_present)

@@ -37,6 +37,7 @@ class Grouped(NamedTuple):
     # A negative index is "skipped"; or "refused", as one too large is; or "wrapped", to count from the end.
     negatives: str = "skipped"
     is_sorted: bool = False  # the index comes with its sort, from an earlier node of a graph
+    skips_empty: bool = False  # the output of an empty group is not written
     kind: str = "grouped"
 
     @property

@@ -52,6 +52,9 @@ class Problem(NamedTuple):
     is_negated: bool = False
     is_conjugated: bool = False
     are_weights_negated: bool = False
+    # Only for groups.
+    has_initial: bool = False  # what an output holds is one of its terms
+    skips_empty: bool = False
 
     @property
     def value_type(self) -> str:
@@ -177,6 +180,7 @@ def lower(
 ) -> Problem:
     """Take each operand's type and negative bit. What can have no effect is left out, to share kernels."""
     term, epilogue = factored(reduction.term), reduction.epilogue
+    grouped = reduction.mapping if isinstance(reduction.mapping, Grouped) else None
     problem, negated = Problem(tuple(types), term, epilogue, result), negated or [False] * len(types)
     return problem._replace(
         term=term._replace(
@@ -184,8 +188,10 @@ def lower(
             # Integers have no NaN, but a mean has promised its divisors.
             skips_nan=term.skips_nan and (epilogue.divides or not problem.is_integer),
         ),
-        lengths="known" if isinstance(reduction.mapping, Grouped) else "equal",
+        lengths="equal" if grouped is None else "known",
         is_negated=negated[0] and (term.is_computed or not term.is_transformed),
         is_conjugated=is_conjugated,
         are_weights_negated=term.weight is not None and negated[term.weight],
+        has_initial=grouped is not None and reduction.initial,
+        skips_empty=grouped is not None and grouped.skips_empty,
     )

@@ -1,6 +1,7 @@
 """The value that describes a sum. It is what is cached, differentiated, sharded, exported and compiled."""
 
 from ast import literal_eval
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, Final, Literal, NamedTuple, get_args
 
@@ -53,6 +54,9 @@ class Extras(NamedTuple):
     numbers: tuple[float, ...] = ()  # for the epilogue
     size: Any = None  # the groups, or the gathered rows: an int or a SymInt
     sorts: dict[Any, Any] | None = None  # where an index's sorts are kept from call to call
+    before_write: Callable[[], None] | None = (
+        None  # a sum by groups calls it once nothing more can be lacking
+    )
 
 
 NO_EXTRAS: Final = Extras()

@@ -1,12 +1,14 @@
 """From a spec to a callable: looked up in memory, then on disk, and only then compiled."""
 
 import gc
+import logging
 import os
 import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from time import monotonic
 
 from cute_vsum.jit import disk
 from cute_vsum.plan.spec import KernelSpec
@@ -14,16 +16,27 @@ from cute_vsum.support.threads import in_new_thread
 
 Function = Callable[..., None]
 
+RETRY_DELAY = 100  # in multiples of a failed build's time, so that retries take 1% of a program's at most
+
+logger = logging.getLogger(__name__)
+
 _functions: dict[KernelSpec, Function] = {}
-_failures: dict[KernelSpec, Exception] = {}  # the compiler's, which would take as long again each time
+_failures: dict[KernelSpec, tuple[str, float]] = {}  # a message, and the time of the next try
 # The compiler is not thread-safe, and a child forked in the middle of it hangs.
 _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
+class BuildError(RuntimeError):
+    """A kernel could not be had, so nothing of it has run."""
+
+
 def function_for(spec: KernelSpec) -> Function:
+    if function := _functions.get(spec):
+        return function
+    _check_not_failed(spec)
     # Only the main thread gets Ctrl-C, and an import of the compiler that it cuts short cannot be repeated.
-    return _functions.get(spec) or in_new_thread(partial(_load_or_build, spec))
+    return in_new_thread(partial(_load_or_build, spec))
 
 
 def summary_of(error: BaseException) -> str:
@@ -31,9 +44,15 @@ def summary_of(error: BaseException) -> str:
     return " ".join(re.sub(r"\x1b\[[\d;]*m", "", str(error)).split())[:300] or type(error).__name__
 
 
+def _check_not_failed(spec: KernelSpec) -> None:
+    if (failure := _failures.get(spec)) and monotonic() < failure[1]:
+        raise BuildError(failure[0])
+
+
 def _load_or_build(spec: KernelSpec) -> Function:
     with _lock:
         if spec not in _functions:
+            _check_not_failed(spec)  # in the thread that held the lock
             _functions[spec] = disk.load(spec) or _build(spec)
     return _functions[spec]
 
@@ -52,30 +71,29 @@ def _without_garbage_collection() -> Iterator[None]:
 
 @_without_garbage_collection()
 def _build(spec: KernelSpec) -> Function:
-    if spec in _failures:
-        raise _compiler_error(spec, _failures[spec]) from _failures[spec]
+    logger.info("compiling %s for sm_%d", spec.kernel_name(spec.program), spec.arch)
+    start = monotonic()
     try:
         from cute_vsum.jit import build  # imports the compiler, which takes about a second
 
         return build.build(spec)
-    except ImportError as error:
-        raise RuntimeError(
+    except Exception as error:  # the compiler's errors share no public base class
+        _failures[spec] = (message := _explain(spec, error)), start + RETRY_DELAY * (monotonic() - start)
+        raise BuildError(message) from error
+
+
+def _explain(spec: KernelSpec, error: Exception) -> str:
+    if isinstance(error, ImportError):
+        return (
             f"cute_vsum cannot import the CuTe DSL ({error}); "
             "install it with: pip install 'nvidia-cutlass-dsl>=4.6.2,<4.10'"
-        ) from error
-    except OSError as error:
-        raise RuntimeError(
+        )
+    if isinstance(error, OSError):
+        return (
             f"cute_vsum could not build its kernel, because a file could not be used: {error}. "
             "It builds in the temporary folder; set TMPDIR to one that you can write to, with room"
-        ) from error
-    except Exception as error:  # the compiler's errors share no public base class
-        if not isinstance(error, MemoryError):
-            _failures[spec] = error
-        raise _compiler_error(spec, error) from error
-
-
-def _compiler_error(spec: KernelSpec, error: Exception) -> RuntimeError:
-    return RuntimeError(
+        )
+    return (
         f"cute_vsum could not build its kernel for sm_{spec.arch}: {summary_of(error)}. "
         "If this GPU is newer than the CuTe DSL, upgrade cute_vsum; else install the DSL again"
     )

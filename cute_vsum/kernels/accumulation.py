@@ -17,6 +17,7 @@ class Accumulation(NamedTuple):
     start: Callable[..., Any]
     add: Add
     settle: Callable[..., Any]  # after the last term; the rest take a settled state
+    add_values: Callable[..., Any]  # a float for each output and channel
     results: Callable[..., list[Result]]  # of a state that holds all its outputs' terms
     finish_tile: Callable[..., None]
     finish_partials: Callable[..., None]
@@ -29,6 +30,7 @@ IN_REGISTERS = Accumulation(
     registers.start,
     registers.add,
     registers.settle,
+    registers.add_values,
     finish_registers.results,
     finish_registers.finish_tile,
     finish_registers.finish_partials,
@@ -40,6 +42,7 @@ IN_CELLS = Accumulation(
     superaccumulator.start,
     superaccumulator.add,
     superaccumulator.settle,
+    superaccumulator.add_values,
     lambda spec, column, target: finish_superaccumulator.results(spec, column.cells, target),
     finish_superaccumulator.finish_tile,
     finish_superaccumulator.finish_partials,

@@ -17,7 +17,7 @@ from cute_vsum.plan.spec import KernelSpec
 PROGRAMS = {
     **dict.fromkeys(("sum", "repair", "floor"), launch_tiles),
     **dict.fromkeys(("segments", "repair_segments"), launch_segments),
-    **dict.fromkeys(("short_sort", "copy_index", "refresh_sort"), launch_sort),
+    "sort": launch_sort,
     "scatter": launch_scatter,
     "round_state": launch_round_state,
     "upload": launch_upload,

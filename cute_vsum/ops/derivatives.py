@@ -21,6 +21,8 @@ from cute_vsum.ops.products import both, widened, widest
 from cute_vsum.ops.saved import Saved
 from cute_vsum.runtime.checks import NAMES
 
+WEIGHTED = ("weighted", INPUT, 1)
+
 Changes = Sequence[Tensor | None]  # gradients, or tangents
 
 
@@ -64,6 +66,9 @@ def gradients(saved: Saved, gradient: Tensor | None, others: Changes, wanted: Se
         return found
 
     factor = saved.ready_to_spread(factor)
+    if _shares_one_gather(saved, factor):
+        found[:2] = _weighted_group_gradients(saved.part(None), factor, wanted)
+        return found
     if wanted[0]:
         found[0] = _operand_gradient(saved, 0, _input_gradient, factor)
     if weight is not None and wanted[weight]:
@@ -153,14 +158,32 @@ def _operand_gradient(saved: Saved, index: int, formula: slabs.Formula, factor: 
     return formula(factor, saved.part(None))
 
 
+def _shares_one_gather(saved: Saved, factor: Tensor) -> bool:
+    """Tell whether it is a weighted sum by groups and no more, of floats, with a final gradient."""
+    if not (saved.is_grouped and saved.reduction.term == WEIGHTED and saved.reduction.epilogue.is_identity):
+        return False
+    (_, dtype), (_, weight_type) = saved.inputs
+    are_floats = (
+        dtype.is_floating_point and weight_type.is_floating_point and weight_type not in products.UNPROMOTED
+    )
+    are_final = all(own is None or products.is_final(own) for own in (factor, *saved.operands))
+    return are_floats and factor.dtype is dtype and are_final
+
+
+def _weighted_group_gradients(saved: Saved, factor: Tensor, wanted: Sequence[bool]) -> Changes:
+    """The gathered factor gives the weights' gradient, and then becomes the input's."""
+    (values, weights), spread, counted = saved.operands, saved.spread(factor), saved.counted()
+    of_weights = products.summed_product(values, spread, counted, *saved.inputs[1]) if wanted[1] else None
+    return spread.mul_(products.safe(weights, counted)) if wanted[0] else None, of_weights
+
+
 def _is_one_pass(saved: Saved, index: int, factor: Tensor) -> bool:
     """Tell whether a final gradient's formula makes no temporary of the input's size."""
     term, dtypes = saved.term, [dtype for _, dtype in saved.inputs]
     if term.skips_nan or any(dtype.is_complex or dtype in products.UNPROMOTED for dtype in dtypes):
         return False
     if saved.is_grouped:
-        is_plain = saved.reduction.term == INPUT and factor.dtype is dtypes[0]
-        return is_plain and saved.shape[saved.grouped_dim] <= slabs.SLAB_ELEMENTS
+        return saved.reduction.term == INPUT and factor.dtype is dtypes[0]
     # On a CPU, torch converts whole operands before it multiplies or selects.
     if not (term.is_transformed or term.is_weighted):
         return factor.is_cuda or not term.masks

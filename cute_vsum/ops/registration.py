@@ -62,7 +62,7 @@ def _run_fake(reduction: Reduction, tensors: Tensors, extras: Extras) -> Results
 
 def _sort(index: Tensor, size: int) -> tuple[Tensor, Tensor]:
     memory.check_storage(index, "index")
-    return sorting.sort(index, size)
+    return sorting.plain_sort(index, size)
 
 
 def _sort_fake(index: Tensor, size: int) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Works out a gradient one box of the input at a time, so that no temporary grows with the input."""
+"""Works out a gradient one box of the input at a time, so that its temporaries stay small beside that."""
 
 from collections.abc import Callable
 from itertools import product
@@ -10,6 +10,7 @@ from cute_vsum.ops.saved import Box, Saved, cut
 from cute_vsum.plan import layout
 
 SLAB_ELEMENTS = 2**22
+MOST_GROUPED_SLABS = 32  # each has a gather too, and more of them would wait for the host
 
 Formula = Callable[[Tensor, Saved], Tensor]  # takes a factor that is ready to spread, and a part
 
@@ -18,7 +19,9 @@ def gradient_in_slabs(saved: Saved, index: int, formula: Formula, factor: Tensor
     """Return operand `index`'s gradient. Where the operand is broadcast, boxes add up in float64."""
     (shape, dtype), operand, ndim = saved.inputs[index], saved.operands[index], len(saved.shape)
     gradient = factor.new_empty(shape, dtype=dtype) if operand is None else torch.empty_like(operand)
-    pieces = layout.cuts(saved.shape, SLAB_ELEMENTS)
+    pieces = layout.cuts(
+        saved.shape, max(SLAB_ELEMENTS, saved.is_grouped * saved.shape.numel() // MOST_GROUPED_SLABS)
+    )
     extents = (1,) * (ndim - len(shape)) + shape
     shared = [dim for dim in range(ndim) if extents[dim] == 1 and len(pieces[dim]) > 1]
     part = shape, torch.float64 if shared else dtype

@@ -1,74 +1,93 @@
-"""Makes an operator's new-result, in-place and `out=` kernels from one function.
+"""Makes an operator's new-result, in-place and `out=` forms from one predicate and one implementation."""
 
-Torch counts a write above the kernel and the runtime would count it again, so the runtime always gets a new
-tensor to write.
-"""
-
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from cute_vsum.overriding.rules import INEXACT, require
-from cute_vsum.runtime import memory
-
-Kernel = Callable[..., Tensor | None]
-Update = Callable[[Tensor], None]  # of an operator's first argument, or of a copy of it
-Prepare = Callable[..., Update | None]  # checks a call, as a kernel does
+from cute_vsum.overriding.rules import INEXACT, Attempt, Reason, why_not_target
 
 
-def in_place(prepare: Prepare) -> Kernel:
-    def kernel(precision: str, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
-        if (update := prepare(precision, tensor, *args, **kwargs)) is None:
-            return None
-        _check_target(tensor, args)
-        update(tensor)
-        return tensor
+class Form(NamedTuple):
+    """`rules` explains the predicate. The implementation takes an `Attempt`, then the same arguments."""
 
-    return kernel
+    why_not: Callable[..., Reason]
+    run: Callable[..., Any]
 
 
-def on_a_copy(prepare: Prepare) -> Kernel:
-    def kernel(precision: str, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
-        if (update := prepare(precision, tensor, *args, **kwargs)) is None:
-            return None
-        update(result := tensor.clone(memory_format=torch.contiguous_format))
-        return result
+def in_place(update: Form) -> Form:
+    """An *update* changes its first tensor, and returns it."""
 
-    return kernel
+    def why_not(precision: str, tensor: Tensor, *args: Any, **kwargs: Any) -> Reason:
+        return update.why_not(precision, tensor, *args, **kwargs) or why_not_target(tensor, args)
 
-
-def into_out(make: Kernel) -> Kernel:
-    def kernel(precision: str, tensor: Tensor, *args: Any, out: Tensor, **kwargs: Any) -> Tensor | None:
-        if (result := make(precision, tensor, *args, **kwargs)) is None:
-            return None
-        require(out.dtype == result.dtype and out.device == result.device, "out has another type or device")
-        _check_target(out, args if out is tensor else (tensor, *args))
-        if out.shape == result.shape:
-            return out.copy_(result)
-        return torch.alias_copy(result, out=out)  # which resizes by torch's rule, with torch's warning
-
-    return kernel
+    return Form(why_not, update.run)
 
 
-def typed_by_out(make: Kernel, takes_integers: bool = True) -> Kernel:
+def on_a_copy(update: Form) -> Form:
+    def run(attempt: Attempt, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return update.run(attempt, tensor.clone(memory_format=torch.contiguous_format), *args, **kwargs)
+
+    return Form(update.why_not, run)
+
+
+def on_out(update: Form) -> Form:
+    def why_not(precision: str, tensor: Tensor, *args: Any, out: Tensor, **kwargs: Any) -> Reason:
+        storages = (each.untyped_storage() for each in (tensor, *args) if isinstance(each, Tensor))
+        if out.shape != tensor.shape and out.untyped_storage() in storages:
+            return "out may grow into an input"
+        return why_not_out(precision, tensor, *args, out=out, **kwargs)
+
+    def run(attempt: Attempt, tensor: Tensor, *args: Any, out: Tensor, **kwargs: Any) -> Any:
+        if out is not tensor:  # torch's kernel would begin with the same copy, so this commits nothing
+            _write(out, tensor if out.shape == tensor.shape else tensor.contiguous())
+        return update.run(attempt, out, *args, **kwargs)
+
+    why_not_out = _with_out(update.why_not, lambda tensor, **_: tensor.dtype)
+    return Form(why_not, run)
+
+
+def into_out(form: Form, result_type: Callable[..., torch.dtype]) -> Form:
+    """`result_type` takes the first tensor, and the arguments that go by name."""
+
+    def run(attempt: Attempt, *args: Any, out: Tensor, **kwargs: Any) -> Tensor:
+        result = form.run(attempt, *args, **kwargs)
+        attempt.commit()
+        return _write(out, result)
+
+    return Form(_with_out(form.why_not, result_type), run)
+
+
+def typed_by_out(form: Form, takes_integers: bool = True) -> Form:
     """As `into_out`, for an operator whose `dtype` is by default that of `out`."""
-    write = into_out(make)
+    typed = into_out(form, lambda _, dtype: dtype)
 
-    def kernel(
-        precision: str, tensor: Tensor, *args: Any, out: Tensor, dtype: torch.dtype | None = None
-    ) -> Tensor | None:
-        require(takes_integers or dtype is not None or tensor.dtype in INEXACT, "integers need a dtype")
-        return write(precision, tensor, *args, out=out, dtype=dtype or out.dtype)
+    def why_not(precision: str, tensor: Tensor, *args: Any, out: Tensor, dtype: Any = None) -> Reason:
+        if not (takes_integers or dtype is not None or tensor.dtype in INEXACT):
+            return "integers need a dtype"
+        return typed.why_not(precision, tensor, *args, out=out, dtype=dtype or out.dtype)
 
-    return kernel
+    def run(attempt: Attempt, *args: Any, out: Tensor, dtype: Any = None) -> Any:
+        return typed.run(attempt, *args, out=out, dtype=out.dtype)
+
+    return Form(why_not, run)
 
 
-def _check_target(target: Tensor, arguments: Sequence[Any]) -> None:
-    """Torch raises for some overlaps and warns of others, but looks for them only within one storage."""
-    memory.check_out(target)
-    for argument in arguments:
-        for tensor in argument if isinstance(argument, list) else (argument,):
-            if isinstance(tensor, Tensor) and tensor.untyped_storage() is target.untyped_storage():
-                memory.check_disjoint(tensor, target, "an input")
+def _with_out(
+    why_not: Callable[..., Reason], result_type: Callable[..., torch.dtype]
+) -> Callable[..., Reason]:
+    def with_out(precision: str, tensor: Tensor, *args: Any, out: Tensor, **kwargs: Any) -> Reason:
+        if reason := why_not(precision, tensor, *args, **kwargs):
+            return reason
+        if out.dtype != result_type(tensor, **kwargs) or out.device != tensor.device:
+            return "out has another type or device"
+        return why_not_target(out, args if out is tensor else (tensor, *args))
+
+    return with_out
+
+
+def _write(out: Tensor, values: Tensor) -> Tensor:
+    if out.shape == values.shape:
+        return out.copy_(values)
+    return torch.alias_copy(values, out=out)  # which resizes by torch's rule, with torch's warning

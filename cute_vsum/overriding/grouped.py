@@ -1,49 +1,73 @@
 """The embedding's backward, `bincount` and `segment_reduce`: sums by groups into a new tensor."""
 
 from math import nan
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from cute_vsum.ir import Extras, Grouped
+from cute_vsum import runtime
+from cute_vsum.ir import MEAN, ROUND, Extras, Grouped
 from cute_vsum.overriding import rules
-from cute_vsum.overriding.rows import by_index, sum_by, update_rows
-from cute_vsum.overriding.rules import FLOATS, INTEGERS, require, require_type
-from cute_vsum.runtime.checks import LABEL_TYPES
+from cute_vsum.overriding.rows import Update, update_rows
+from cute_vsum.overriding.rules import FLOATS, INTEGERS, NO_SUM, Attempt, Reason, described
+from cute_vsum.runtime.checks import LABEL_TYPES, LOG_MAX_ELEMENTS
+
+_WEIGHTS = FLOATS | INTEGERS | {torch.bool}
+_BY_INDEX, _BY_OFFSETS = Grouped(), Grouped(labels="offsets")
+
+
+def why_not_embedding(
+    precision: str, gradient: Tensor, tokens: Tensor, size: int, padding: int, scales: bool
+) -> Reason:
+    if not (gradient.numel() and tokens.numel()):
+        return NO_SUM
+    if not 0 < size <= 2**LOG_MAX_ELEMENTS:
+        return "the embedding has no rows, or too many"
+    if not gradient.dim() or gradient.numel() != tokens.numel() * gradient.shape[-1]:
+        return "the shapes do not match"
+    return rules.why_not_terms(gradient, FLOATS) or rules.why_not_index(tokens, gradient)
 
 
 def embedding_backward(
-    precision: str, gradient: Tensor, tokens: Tensor, size: int, padding: int, scale_by_frequency: bool
-) -> Tensor | None:
-    if not (gradient.numel() and tokens.numel()):
-        return None
-    require_type(gradient.dtype, FLOATS)
-    rules.require_index(tokens, gradient)
-    require(size > 0, "the embedding has no rows")
+    attempt: Attempt, gradient: Tensor, tokens: Tensor, size: int, padding: int, scale_by_frequency: bool
+) -> Tensor:
     tokens = tokens.reshape(-1).long()  # beside int32 tokens, the padding and the size would be cut short
     # Padding is skipped, even if it is negative. Any other negative token must fail as one that is too large.
     index = tokens.where(tokens >= 0, size).masked_fill_(tokens == padding, -1)
     rows = gradient.reshape(tokens.shape[0], gradient.shape[-1])
-    how = by_index(precision, "mean" if scale_by_frequency else "sum", negatives="skipped")
-    return sum_by(index, rows, 0, how, Extras((0.0,) * scale_by_frequency, size))
+    if scale_by_frequency:  # as an update, which passes over the rows that no token names
+        update_rows(
+            attempt,
+            means := rows.new_zeros(size, rows.shape[1]),
+            0,
+            index,
+            rows,
+            Update(True, False, "skipped"),
+        )
+        return means
+    return _sum_by(attempt, _BY_INDEX, index, rows, size)
 
 
-def bincount(precision: str, bins: Tensor, weights: Tensor | None = None, least: int = 0) -> Tensor | None:
+def why_not_bincount(precision: str, bins: Tensor, weights: Tensor | None = None, least: int = 0) -> Reason:
     if weights is None or not bins.numel():
-        return None
-    require_type(bins.dtype, INTEGERS)
-    require_type(weights.dtype, FLOATS | INTEGERS | {torch.bool})
-    require(bins.dim() == 1 and weights.shape == bins.shape, "these are not two vectors of one length")
-    lowest, highest = torch.stack(bins.aminmax()).tolist()  # torch waits here too, for the result's length
-    require(min(lowest, least) >= 0, "a bin or minlength is negative")
+        return NO_SUM
+    if bins.dim() != 1 or weights.shape != bins.shape or weights.device != bins.device:
+        return "these are not two vectors of one length and device"
+    if reason := rules.why_not_terms(bins, INTEGERS) or rules.why_not_terms(weights, _WEIGHTS):
+        return reason
+    lowest, highest = torch.stack(bins.aminmax()).tolist()  # torch waits here too
+    is_in_range = min(lowest, least) >= 0 and max(highest, least) < 2**LOG_MAX_ELEMENTS
+    return None if is_in_range else "a bin or minlength is negative, or too large"
+
+
+def bincount(attempt: Attempt, bins: Tensor, weights: Tensor, least: int = 0) -> Tensor:
     index = bins if bins.dtype in LABEL_TYPES else bins.int()
     rows = weights if weights.dtype == torch.float32 else weights.double()
-    return sum_by(
-        index, rows, 0, by_index(precision, negatives="skipped"), Extras(size=max(highest + 1, least))
-    )
+    return _sum_by(attempt, _BY_INDEX, index, rows, max(int(bins.max()) + 1, least))
 
 
-def segment_reduce(
+def why_not_segments(
     precision: str,
     data: Tensor,
     reduce: str,
@@ -54,53 +78,65 @@ def segment_reduce(
     axis: int = 0,
     unsafe: bool = False,
     initial: float | None = None,
-) -> Tensor | None:
+) -> Reason:
     labels = lengths if offsets is None else offsets
     if reduce not in ("sum", "mean") or labels is None or not (data.numel() and labels.numel()):
-        return None
-    require_type(data.dtype, FLOATS)
-    rules.require_index(labels, data)
-    require(indices is None, "indices are given")
-    require(reduce == "sum" or initial is None, "a mean has an initial value")
+        return NO_SUM
+    if reason := rules.why_not_terms(data, FLOATS) or rules.why_not_index(labels, data):
+        return reason
+    if indices is not None:
+        return "indices are given"
+    if reduce == "mean" and initial is not None:
+        return "a mean has an initial value"
     dim = labels.dim() - 1
-    require(0 <= dim < data.dim() and axis in (dim, dim - data.dim()), "axis is not the segments' last")
-    require(labels.shape[:dim] == data.shape[:dim], "the leading dimensions do not match")
+    if not (0 <= dim < data.dim() and axis in (dim, dim - data.dim())):
+        return "axis is not the segments' last"
+    if labels.shape[:dim] != data.shape[:dim]:
+        return "the leading dimensions do not match"
+    is_checked = offsets is None and not unsafe  # which waits for the GPU, as it does in torch
+    if is_checked and not (labels >= 0).all() & (labels.cumsum(-1)[..., -1] == data.shape[dim]).all():
+        return "the lengths are negative or do not add up"
+    return rules.why_not_scalar(initial, data.dtype) if initial else None
+
+
+def segment_reduce(
+    attempt: Attempt,
+    data: Tensor,
+    reduce: str,
+    *,
+    lengths: Any = None,
+    offsets: Tensor | None = None,
+    initial: float | None = None,
+    **_: object,
+) -> Tensor:
     if offsets is None:
-        offsets = _offsets_of(labels, None if unsafe else data.shape[dim])
-    if dim == 0:
-        return _sum_segments(data, offsets, precision, reduce, initial)
+        offsets = torch.nn.functional.pad(lengths.cumsum(-1), (1, 0))
+    if (dim := offsets.dim() - 1) == 0:
+        return _sum_segments(attempt, data, offsets, reduce, initial)
 
     # The batch is laid end to end. What lies between two of its members makes a segment that is dropped.
     batch, rows = data.shape[:dim], data.flatten(0, dim)
     starts = torch.arange(0, rows.shape[0], data.shape[dim], device=data.device)
     joined = (offsets + starts.view(*batch, 1)).flatten()
-    results = _sum_segments(rows, torch.cat([joined, joined[-1:]]), precision, reduce, initial)
+    results = _sum_segments(attempt, rows, torch.cat([joined, joined[-1:]]), reduce, initial)
     kept = torch.unflatten(results, 0, offsets.shape).narrow(dim, 0, offsets.shape[dim] - 1)
     return kept.clone(memory_format=torch.contiguous_format)
 
 
-def _offsets_of(lengths: Tensor, total: int | None) -> Tensor:
-    """Checking the lengths against a total waits for the GPU, as it does in torch."""
-    offsets = torch.nn.functional.pad(lengths.cumsum(-1), (1, 0))
-    if total is not None:
-        is_valid = (lengths >= 0).all() & (offsets[..., -1] == total).all()
-        require(bool(is_valid), "the lengths are negative or do not add up")
-    return offsets
-
-
 def _sum_segments(
-    rows: Tensor, offsets: Tensor, precision: str, reduce: str, initial: float | None
+    attempt: Attempt, rows: Tensor, offsets: Tensor, reduce: str, initial: float | None
 ) -> Tensor:
     if not initial:
-        how = by_index(precision, reduce).replaced(Grouped(labels="offsets"))
-        return sum_by(offsets, rows, 0, how, Extras((nan,) * how.epilogue.numbers, len(offsets) - 1))
-    rules.require_scalar(initial, rows.dtype)
-    # One more result takes the rows before the first segment and after the last.
-    size, offsets = offsets.shape[0], offsets.long().contiguous()
-    positions = torch.arange(rows.shape[0], device=rows.device)
-    index = (torch.searchsorted(offsets, positions, right=True) - 1) % size
-    is_bad = (offsets[1:] < offsets[:-1]).any() | (offsets[0] < 0) | (offsets[-1] > rows.shape[0])
-    index.masked_fill_(is_bad, size)  # which fails as out of range, with no wait for the GPU
-    results = rows.new_full((size, *rows.shape[1:]), initial)
-    update_rows(results, 0, index, rows, by_index(precision, initial=True))
-    return results[:-1]
+        return _sum_by(attempt, _BY_OFFSETS, offsets, rows, len(offsets) - 1, reduce == "mean")
+    results = rows.new_full((len(offsets) - 1, *rows.shape[1:]), initial)
+    reduction = described(
+        Grouped(labels="offsets", skips_empty=True), initial=True, precision=attempt.precision
+    )
+    return runtime.run(reduction, (rows, offsets), results, Extras(size=len(results)))[0]
+
+
+def _sum_by(
+    attempt: Attempt, mapping: Grouped, labels: Tensor, rows: Tensor, size: int, is_mean: bool = False
+) -> Tensor:
+    reduction = described(mapping, epilogue=MEAN if is_mean else ROUND, precision=attempt.precision)
+    return runtime.run(reduction, (rows, labels), None, Extras((nan,) * is_mean, size))[0]

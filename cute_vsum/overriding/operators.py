@@ -1,51 +1,64 @@
-"""The operators that are replaced. Torch builds their other overloads out of these.
-
-A kernel takes the precision and then the operator's arguments. It returns the result; or None for a call that
-rounds no sum and so is none of our business; or it raises, to refuse the call.
-"""
+"""The operators that are replaced. Torch builds their other overloads out of these."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cute_vsum.overriding import dense, grouped, indexed, norms
-from cute_vsum.overriding.forms import Prepare, in_place, into_out, on_a_copy, typed_by_out
+from cute_vsum.overriding import dense, grouped, indexed, norms, puts
+from cute_vsum.overriding.forms import Form, in_place, into_out, on_a_copy, on_out, typed_by_out
+from cute_vsum.overriding.rules import Reason
 from cute_vsum.support.torch_private import FOREACH_NORM, INDEX_PUT
+
+# Torch's CUDA kernels for these add with atomics: the embedding's in newer releases, where its rows are few.
+UNREPEATABLE = frozenset(
+    ("index_add", "index_reduce", "scatter_add", "scatter_reduce", "bincount", "embedding_backward")
+)
 
 
 class Operator(NamedTuple):
     name: str  # under which all its forms are counted
-    kernel: Callable[..., Any]
+    why_not: Callable[..., Reason]
+    run: Callable[..., Any]
     is_in_place: bool = False
 
 
-def _with_out(name: str, kernel: Callable[..., Any], new: str, out: str) -> dict[str, Operator]:
-    return {new: Operator(name, kernel), out: Operator(name, into_out(kernel))}
+def _dense(name: str, form: Form, new: str, out: str, takes_integers: bool = True) -> dict[str, Operator]:
+    return {new: Operator(name, *form), out: Operator(name, *typed_by_out(form, takes_integers))}
 
 
-def _update(name: str, prepare: Prepare, overload: str = "", out: str = ".out") -> dict[str, Operator]:
+def _norm(new: str, out: str) -> dict[str, Operator]:
+    form = Form(norms.why_not_norm, norms.norm)
+    return {new: Operator("norm", *form), out: Operator("norm", *into_out(form, norms.result_type))}
+
+
+def _update(name: str, update: Form, overload: str = "", out: str = ".out") -> dict[str, Operator]:
     return {
-        **_with_out(name, on_a_copy(prepare), name + overload, name + out),
-        f"{name}_{overload}": Operator(name, in_place(prepare), is_in_place=True),
+        name + overload: Operator(name, *on_a_copy(update)),
+        name + out: Operator(name, *on_out(update)),
+        f"{name}_{overload}": Operator(name, *in_place(update), is_in_place=True),
     }
 
 
+_SCATTER = Form(indexed.why_not_scatter, indexed.scatter)
+
 OPERATORS = {
-    "sum.dim_IntList": Operator("sum", dense.total),
-    "sum.IntList_out": Operator("sum", typed_by_out(dense.total)),
-    "mean.dim": Operator("mean", dense.mean),
-    "mean.out": Operator("mean", typed_by_out(dense.mean, takes_integers=False)),
-    "nansum": Operator("nansum", dense.nansum),
-    "nansum.out": Operator("nansum", typed_by_out(dense.nansum)),
-    "dot": Operator("dot", dense.dot),
-    **_with_out("norm", norms.norm, "linalg_vector_norm", "linalg_vector_norm.out"),
-    **_with_out("norm", norms.norm, "norm.ScalarOpt_dim", "norm.out"),
-    **_with_out("norm", norms.norm, "norm.ScalarOpt_dim_dtype", "norm.dtype_out"),
-    FOREACH_NORM: Operator("foreach_norm", norms.foreach_norm),
-    **_update("index_add", indexed.index_add),
-    **_update("scatter_add", indexed.scatter_add),
-    **_update("scatter_reduce", indexed.scatter_reduce, ".two", ".two_out"),
-    INDEX_PUT: Operator("index_put", in_place(indexed.index_put), is_in_place=True),
-    "embedding_dense_backward": Operator("embedding_backward", grouped.embedding_backward),
-    "bincount": Operator("bincount", grouped.bincount),
-    "segment_reduce": Operator("segment_reduce", grouped.segment_reduce),
+    **_dense("sum", Form(dense.why_not_sum, dense.total), "sum.dim_IntList", "sum.IntList_out"),
+    **_dense("mean", Form(dense.why_not_mean, dense.mean), "mean.dim", "mean.out", takes_integers=False),
+    **_dense("nansum", Form(dense.why_not_nansum, dense.nansum), "nansum", "nansum.out"),
+    "dot": Operator("dot", dense.why_not_dot, dense.dot),
+    **_norm("linalg_vector_norm", "linalg_vector_norm.out"),
+    **_norm("norm.ScalarOpt_dim", "norm.out"),
+    **_norm("norm.ScalarOpt_dim_dtype", "norm.dtype_out"),
+    FOREACH_NORM: Operator("foreach_norm", norms.why_not_foreach_norm, norms.foreach_norm),
+    **_update("index_add", Form(indexed.why_not_index_add, indexed.index_add)),
+    **_update("index_reduce", Form(indexed.why_not_index_reduce, indexed.index_reduce)),
+    **_update("scatter_add", _SCATTER),
+    **_update("scatter_reduce", _SCATTER, ".two", ".two_out"),
+    INDEX_PUT: Operator(
+        "index_put", *in_place(Form(puts.why_not_index_put, puts.index_put)), is_in_place=True
+    ),
+    "embedding_dense_backward": Operator(
+        "embedding_backward", grouped.why_not_embedding, grouped.embedding_backward
+    ),
+    "bincount": Operator("bincount", grouped.why_not_bincount, grouped.bincount),
+    "segment_reduce": Operator("segment_reduce", grouped.why_not_segments, grouped.segment_reduce),
 }

@@ -1,97 +1,102 @@
-"""Combines rows into a tensor by index, in place. An index out of range fails."""
+"""Combines rows into a tensor by index, in place. Rows that no index names are not written."""
 
 from collections.abc import Sequence
 from functools import lru_cache
-from math import nan
-from typing import Any
+from math import gcd, nan
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from cute_vsum import runtime
-from cute_vsum.ir import MEAN, ROUND, Extras, Grouped, Reduction
-from cute_vsum.overriding.rules import described
-from cute_vsum.plan.tuning import MIB
-from cute_vsum.runtime.checks import NAMES
-from cute_vsum.runtime.sorting import wrapped
-
-# A pass over all of a target costs more than picking out the rows that change, once it has this many bytes
-# and this many rows for each row of the source.
-SPARSE_TARGET_BYTES = 64 * MIB
-SPARSE_TARGET_RATIO = 8
+from cute_vsum.ir import MEAN, ROUND, Extras, Grouped, Reduction, describe
+from cute_vsum.overriding.kept_sorts import Sorts, sorts_of
+from cute_vsum.overriding.rules import Attempt
 
 
-def by_index(
-    precision: str, reduce: str = "sum", initial: bool = False, negatives: str = "refused"
-) -> Reduction:
-    """Without `initial`, a row that the index names is replaced, and `negatives` cannot be "wrapped"."""
-    epilogue = MEAN if reduce == "mean" else ROUND
-    return described(Grouped(negatives=negatives), initial=initial, epilogue=epilogue, precision=precision)
+class Update(NamedTuple):
+    is_mean: bool = False
+    includes_self: bool = True  # or else a row that is named is replaced
+    negatives: str = "refused"  # as in `Grouped`
+
+
+ADD = Update()
 
 
 def update_rows(
-    target: Tensor, dim: int, index: Tensor, source: Tensor, how: Reduction, sorts: Any = None
+    attempt: Attempt, target: Tensor, dim: int, index: Tensor, source: Tensor, how: Update = ADD
 ) -> None:
     """Combine `source`'s row i along `dim` into `target`'s row `index[i]`."""
-    if target.nbytes < SPARSE_TARGET_BYTES or target.shape[dim] < SPARSE_TARGET_RATIO * index.shape[0]:
-        return _update_all(target, dim, index, source, how, sorts)
-    if how.mapping == Grouped(negatives="wrapped"):
-        index, how = wrapped(index, target.shape[dim]), how.replaced(Grouped(negatives="refused"))
-    # Counting the distinct rows would wait for the GPU. So a row that is named twice is picked twice, its
-    # first copy is updated, and that one is written back twice.
-    named = index.sort().values
-    firsts = torch.searchsorted(named, index.contiguous())
-    picked = target.index_select(dim, named)
-    _update_all(picked, dim, firsts, source, how, sorts)
-    target.index_copy_(dim, index.long(), picked.index_select(dim, firsts))
+    _update(attempt, target, dim, index, source, how, sorts_of(index))
 
 
 def update_at(
+    attempt: Attempt,
     target: Tensor,
-    dims: Sequence[int],
-    positions: Sequence[Tensor],
+    positions: dict[int, Tensor | None],
     source: Tensor,
-    how: Reduction,
-    sorts: Any = None,
+    how: Update = ADD,
 ) -> None:
-    """As `update_rows`, with a position along each of `dims`. Their one shape leads `source`'s."""
-    target = target.movedim(tuple(dims), tuple(range(len(dims))))
-    index = positions[0]
-    if len(dims) > 1:
-        index = index.long().clamp(-1, target.shape[0])  # so that no product wraps into range
-        for position, extent in zip(map(Tensor.long, positions[1:]), target.shape[1:], strict=False):
-            is_outside = (position < 0) | (position >= extent)
-            index = position.add(index, alpha=extent).masked_fill_(is_outside, -1)
-    rows = target.flatten(0, len(dims) - 1)
-    update_rows(rows, 0, index.reshape(-1), source.reshape(index.numel(), *rows.shape[1:]), how, sorts)
-    if rows.data_ptr() != target.data_ptr():  # no view could join the dimensions
-        target.copy_(rows.view(target.shape))
+    """As `update_rows`, with positions along several dimensions. They broadcast to `source`'s first ones.
+
+    None stands for each position in turn along that dimension, where there is one of these for each.
+    """
+    # The rows are those of a view that reaches every named one, whatever the strides.
+    dims, strides = list(positions), target.stride()
+    others = [dim for dim in range(target.dim()) if dim not in positions]
+    step = gcd(*(strides[dim] for dim in dims if target.shape[dim] > 1)) or 1
+    size = 1 + sum((target.shape[dim] - 1) * strides[dim] for dim in dims) // step
+    rows = target.as_strided(
+        [size, *(target.shape[dim] for dim in others)], [step, *(strides[dim] for dim in others)]
+    )
+
+    shape = source.shape[: source.dim() - len(others)]
+    scales = [strides[dim] // step for dim in dims]
+    index = _joined(
+        list(positions.values()), [target.shape[dim] for dim in dims], scales, shape, target.device
+    )
+    _update(attempt, rows, 0, index, source.reshape(len(index), *rows.shape[1:]), how, None)
 
 
-def _update_all(target: Tensor, dim: int, index: Tensor, source: Tensor, how: Reduction, sorts: Any) -> None:
-    extras = Extras((nan,) * how.epilogue.numbers, size := target.shape[dim], sorts)
-    if not how.initial:
-        results = sum_by(index, source, dim, how, extras)
-        is_named = index.new_zeros(size, dtype=torch.bool).index_fill_(0, index.long(), True)
-        torch.where(is_named.view(-1, *[1] * (target.dim() - dim - 1)), results, target, out=target)
-    elif how.precision == "exact" or how.epilogue.divides:
-        # To be rounded once, the target's own rows must be among the terms.
-        index = torch.cat([torch.arange(size, device=index.device), index])
-        target.copy_(sum_by(index, torch.cat([target, source], dim), dim, how, extras))
-    else:
-        _parts(target).add_(_parts(sum_by(index, source, dim, how, extras)))
+def _joined(
+    positions: Sequence[Tensor | None],
+    extents: list[int],
+    scales: list[int],
+    shape: torch.Size,
+    device: torch.device,
+) -> Tensor:
+    """Return the scaled sum of the positions as a vector, or -1 where one of them is out of range."""
+    joined, outside = torch.zeros((), dtype=torch.int64, device=device), []
+    for place, (position, scale) in enumerate(zip(positions, scales, strict=True)):
+        if position is None:
+            steps = torch.arange(shape[place], device=device).view(-1, *[1] * (len(shape) - place - 1))
+            joined = joined.add(steps, alpha=scale)
+    for position, extent, scale in zip(positions, extents, scales, strict=True):
+        if position is not None:
+            inside = position.long().clamp(0, extent - 1)
+            outside.append(inside != position)
+            joined = joined.add(inside, alpha=scale)
+    for is_outside in outside:
+        joined.masked_fill_(is_outside, -1)
+    return joined.expand(shape).reshape(-1)
 
 
-def _parts(tensor: Tensor) -> Tensor:
-    """A complex `add_` multiplies by 1 first, and so turns an infinite part's fellow into NaN."""
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
-
-
-def sum_by(labels: Tensor, rows: Tensor, dim: int, how: Reduction, extras: Extras) -> Tensor:
-    """Return a new tensor of the rows' type. It starts from zero, since no kernel takes an initial float."""
-    return runtime.run(_along(how, dim, rows.dtype), (rows, labels), None, extras)[0]
+def _update(
+    attempt: Attempt,
+    target: Tensor,
+    dim: int,
+    index: Tensor,
+    source: Tensor,
+    how: Update,
+    sorts: Sorts | None,
+) -> None:
+    extras = Extras((nan,) * how.is_mean, target.shape[dim], sorts, attempt.commit)
+    runtime.run(_reduction_of(how, dim, attempt.precision), (source, index), target, extras)
 
 
 @lru_cache(256)
-def _along(how: Any, dim: int, dtype: torch.dtype) -> Any:
-    return how._replace(mapping=how.mapping._replace(dims=(dim,)), initial=False, result=NAMES[dtype])
+def _reduction_of(how: Update, dim: int, precision: str) -> Reduction:
+    mapping = Grouped((dim,), negatives=how.negatives, skips_empty=True)
+    return describe(
+        mapping, initial=how.includes_self, epilogue=MEAN if how.is_mean else ROUND, precision=precision
+    )

@@ -47,9 +47,11 @@ class ListSizes(NamedTuple):
 class SegmentSizes(NamedTuple):
     offsets: int
     offset_stride: int
-    order: int  # the rows of a sorted index, or null
+    order: int  # the words of a sorted index, or null
+    row_bits: int  # of those
     nodes: int
-    groups: int
+    marks: int  # a zeroed bit for each entry and column, if a repair may need initial values; or null
+    groups: int  # or entries of sparse offsets
     follows_sort: int  # nonzero if the launch just before made the order
 
 
@@ -57,6 +59,7 @@ class ScatterSizes(NamedTuple):
     groups: int
     padded_width: int
     table_words: int
+    name_words: int
     first_plane: int  # of the window
     end_plane: int
     rounds: int
@@ -68,13 +71,19 @@ class ScatterSizes(NamedTuple):
 
 
 class SortSizes(NamedTuple):
-    """The one operand is the index, and `out` is the order."""
+    """The one operand is the index, and `out` is its sorted words."""
 
     offsets: int
-    copy: int  # of the buckets that were sorted, or null
+    scratch: int
+    copy: int  # of the keys that are sorted, or null
+    was_kept: int  # nonzero to sort only if the index differs from that copy
     label_stride: int
     rows: int
     groups: int
+    row_bits: int
+    key_bits: int
+    first_span: int  # of a binary search: the largest power of two within the rows
+    is_sparse: int
 
 
 # The tile and the sizes of each of `KernelSpec`'s mappings.

@@ -58,7 +58,7 @@ class ScatterTile(NamedTuple):
 
 
 class SortTile(NamedTuple):
-    blocks: int  # if they have room for the buckets
+    blocks: int  # at most
 
 
 class Grid(NamedTuple):

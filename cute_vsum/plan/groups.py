@@ -6,7 +6,7 @@ A *row* is a position along the grouped dimension, and a *column* a position in 
 from collections.abc import Sequence
 from typing import Final, NamedTuple
 
-from cute_vsum.plan import table
+from cute_vsum.plan import sort, table
 from cute_vsum.plan.accumulators import choose_accumulator
 from cute_vsum.plan.arguments import ScatterSizes
 from cute_vsum.plan.grids import ScatterTile, SegmentTile, ceil_div
@@ -20,12 +20,10 @@ from cute_vsum.plan.tuning import MIB, Card
 BAD_INDEX: Final = "an index is out of range for the number of groups"
 BAD_OFFSETS: Final = "offsets must not fall, and must lie between 0 and the number of rows"
 
-# A call's temporary memory stays below the larger of this and the input's size.
+# A call's temporary memory stays below the largest of this, the input's size, and what torch's deterministic
+# sum by index takes for the same rows. A sort always does.
 LEAST_MEMORY_LIMIT: Final = 256 * MIB
-SORT_BYTES_PER_ROW: Final = 38  # at the peak of torch's
-SORT_BYTES_PER_GROUP: Final = 4
-MOST_SORTED: Final = 2**30  # rows or groups, which a sort counts in 32 bits
-
+MEMORY_LIMIT_PER_ROW: Final = 48
 
 # From times on an NVIDIA H100 80GB HBM3, and used on every card.
 SCATTER_THREADS_PER_MULTIPROCESSOR = 1024
@@ -53,6 +51,14 @@ class Labels(NamedTuple):
     negatives: str = "skipped"  # as in `KernelSpec`
 
 
+class Order(NamedTuple):
+    """The sorted words of an index. Rows that lie in order have none."""
+
+    address: int = 0
+    is_sparse: bool = False  # its offsets are
+    is_fresh: bool = False  # the last launch made it
+
+
 class ScatterClass(NamedTuple):
     """Fields of `KernelSpec`."""
 
@@ -77,14 +83,18 @@ class GroupPlanner:
     def scatters(self, job: GroupedSum) -> bool:
         """Choose between atomics into a table and a sort, by sizes alone: a kept sort must change no bit."""
         rows = job.rows[0]
-        node_bytes = self._input_bytes(job) // 7
-        sort_bytes = SORT_BYTES_PER_ROW * rows + SORT_BYTES_PER_GROUP * job.groups
-        if max(rows, job.groups) > MOST_SORTED or sort_bytes + node_bytes > self._memory_limit(job):
+        if not sort.can_sort(rows, job.groups, self.is_sparse(job)):
             return True
         outputs = job.groups * table.padded_width(job.width)
         table_bytes = 8 * table.words_per_output(self._scatter_spec, rows) * outputs
-        is_narrow = job.width <= MOST_SCATTERED_COLUMNS
-        return is_narrow and table_bytes <= TABLE_BYTES_WORTH_A_SORT + TABLE_BYTES_WORTH_A_ROW * rows
+        most_bytes = min(TABLE_BYTES_WORTH_A_SORT + TABLE_BYTES_WORTH_A_ROW * rows, self._memory_limit(job))
+        return job.width <= MOST_SCATTERED_COLUMNS and table_bytes <= most_bytes
+
+    def is_sparse(self, job: GroupedSum) -> bool:
+        """Sparse offsets pass over the empty groups, whose outputs must then stay or be zero."""
+        problem = self._scatter_spec.problem
+        may_skip = problem.skips_empty or problem.epilogue.is_identity
+        return may_skip and sort.prefers_sparse(job.rows[0], job.groups)
 
     def passes(self, job: GroupedSum) -> list[ScatterSizes]:
         """Where a table of all outputs would be too large, each pass over the input serves some."""
@@ -99,7 +109,8 @@ class GroupPlanner:
         has_carries = rows > table.planes(spec).rows  # which would leave any window
         planes = table.all_planes(spec, rows)
         window = table.planes(spec).usual if is_large and not has_carries else planes
-        whole = job.groups, padded, table_words, window.start, window.stop, 1 + (window != planes)
+        names = table.name_words(spec, job.groups)
+        whole = job.groups, padded, table_words, names, window.start, window.stop, 1 + (window != planes)
         firsts = range(0, outputs or 1, each or 1)  # even no outputs have their index checked
         return [ScatterSizes(*whole, first, min(each, outputs - first)) for first in firsts]
 
@@ -109,15 +120,17 @@ class GroupPlanner:
         return ScatterClass(labels, negatives, len(columns), is_wide), sum(columns, job.rows)
 
     def classify_segments(
-        self, job: GroupedSum, labels: str, is_sorted: bool, addresses: Sequence[int]
+        self, job: GroupedSum, labels: str, is_sorted: bool, is_sparse: bool, addresses: Sequence[int]
     ) -> tuple[SegmentClass, Sizes]:
         rows, columns = job.rows, _padded(job)
         run, items, readers = columns[0], 1, self._planner.spec.readers
         if run[1] == 1 and run[0] and not run[0] & 1:
             items, readers = self._planner.vectors(run, [rows, *columns], addresses, is_columns=True)
         has_adjacent_rows = 0 < rows[1] < run[1] and not is_sorted
-        logs = ((max(size, 1) - 1).bit_length() for size in (rows[0], job.width, job.groups))
-        kind = SegmentClass(is_sorted, labels, items, readers, len(columns), has_adjacent_rows, *logs)
+        entries = rows[0] if is_sparse else job.groups
+        logs = ((max(size, 1) - 1).bit_length() for size in (rows[0], job.width, entries))
+        order = is_sorted, is_sparse, is_sorted and sort.row_bits(job.groups) < sort.HALF_BITS
+        kind = SegmentClass(*order, labels, items, readers, len(columns), has_adjacent_rows, *logs)
         return kind, sum(columns, rows)
 
     def plan(self, kind: SegmentClass | ScatterClass) -> Plan:
@@ -135,7 +148,7 @@ class GroupPlanner:
 
     def _memory_limit(self, job: GroupedSum) -> int:
         """Leave room for small tensors and for the allocator's rounding."""
-        return max(LEAST_MEMORY_LIMIT, self._input_bytes(job)) * 15 // 16
+        return max(LEAST_MEMORY_LIMIT, self._input_bytes(job), MEMORY_LIMIT_PER_ROW * job.rows[0]) * 15 // 16
 
 
 def node_words(plan: Plan, job: GroupedSum) -> int:
@@ -147,6 +160,13 @@ def node_words(plan: Plan, job: GroupedSum) -> int:
         nodes = leaves + leaves // (2**tile.log_fan - 1)
         words = max(words, nodes * spec.node_words * (job.width // spec.items))
     return words
+
+
+def mark_words(plan: Plan, job: GroupedSum) -> int:
+    """Return the memory that `arguments.SegmentSizes.marks` takes."""
+    spec = plan[0].spec
+    entries = job.rows[0] if spec.is_sparse else job.groups
+    return ceil_div(entries * job.width, 64) if spec.is_bounds and spec.problem.has_initial else 0
 
 
 def _padded(job: GroupedSum) -> list[Axis]:

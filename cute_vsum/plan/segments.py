@@ -21,6 +21,8 @@ class SegmentClass(NamedTuple):
     """All that a plan by offsets depends on. The sizes are rounded up."""
 
     is_sorted: bool
+    is_sparse: bool
+    has_long_keys: bool  # which take part of the rows' half of a sort's words
     labels: str
     items: int
     readers: tuple[str, ...]
@@ -44,7 +46,7 @@ def segment_step(spec: KernelSpec, kind: SegmentClass, card: Card) -> Step:
     log_leaf = _log_leaf(spec, log_slots, log_length)
 
     log_tasks = max(kind.log_groups, kind.log_rows - log_leaf) + log_vectors - log_lanes
-    is_wide = max(log_tasks, kind.log_rows, kind.log_width) > NARROW_INDEX_BITS
+    is_wide = kind.has_long_keys or max(log_tasks, kind.log_rows, kind.log_width) > NARROW_INDEX_BITS
     is_thin = log_length <= 0 and log_slots == 0  # starting a block for every few groups would be the limit
     spec = spec._replace(
         mapping="sorted" if kind.is_sorted else "segments",
@@ -58,6 +60,7 @@ def segment_step(spec: KernelSpec, kind: SegmentClass, card: Card) -> Step:
         summed_ndim=1,
         wide=is_wide,
         is_thin=is_thin,
+        is_sparse=kind.is_sparse,
     )
     most_blocks = THIN_BLOCKS_PER_MULTIPROCESSOR * card.multiprocessors if is_thin else MAX_BLOCKS
     if spec.is_repair:  # it seldom has work, and then its blocks must be few

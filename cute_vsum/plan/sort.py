@@ -1,24 +1,59 @@
-"""The plan of our own sort of an index, and the sizes that it is quick for."""
+"""The plan of our radix sort of an index, and the two forms of offsets that it can give.
+
+A row's *key* is 0 if it has no group, g + 1 for group g, and the number of groups plus one if its index is
+out of range. The sort orders *words*, each with a key above a row's number.
+
+*Dense* offsets have an entry for each group. Where most groups are empty, *sparse* ones have an entry for
+each word instead: the position of the first word with its key. So the last word of each group stands for
+that group, and all others for empty ones.
+"""
 
 from typing import Final
 
-from cute_vsum.plan.grids import SortTile
+from cute_vsum.plan.grids import SortTile, ceil_div
 from cute_vsum.plan.spec import FIRST_PARTIAL_WORD, KernelSpec, Plan, Step
 from cute_vsum.plan.tuning import Card
 
-SORT_BLOCK_BUCKETS: Final = 512
+MOST_SORTED: Final = 2**30  # rows, or entries of dense offsets: they are counted in 32 bits
+WORD_BITS: Final = 63
+HALF_BITS: Final = 32
+DIGIT_BITS: Final = 9  # at most
+DIGITS: Final = 2**DIGIT_BITS  # and a thread for each
+MOST_PASSES: Final = WORD_BITS // DIGIT_BITS
+# A block takes a *share* of the words. The digits are counted for each share, and for each *run* of shares.
+RUN_SHARES: Final = 16
+MOST_RUNS: Final = 20
 
-# From times on an NVIDIA H100 80GB HBM3, and used on every card.
-MOST_SHORT_SORT_ROWS = 2**17
-SHORT_SORT_BLOCKS = 64
+# Reasoned, not measured.
+SORT_LOADS = 7  # an eighth spills registers before sm_90
+SORT_BLOCKS_PER_MULTIPROCESSOR = 2
+LEAST_SPARSE_GROUPS_PER_ROW = 4
 
 
-def is_short_sort(rows: int, groups: int, card: Card) -> bool:
-    return rows <= MOST_SHORT_SORT_ROWS and groups + 2 <= SORT_BLOCK_BUCKETS * card.multiprocessors
+def key_bits(groups: int) -> int:
+    return (groups + 1).bit_length()
 
 
-def plan_sort(program: str, labels: str, negatives: str, card: Card) -> Plan:
-    spec = KernelSpec(
-        program, card.arch, mapping="sort", labels=labels, negatives=negatives, loads=8, max_threads=1024
-    )
-    return [Step(spec, SortTile(SHORT_SORT_BLOCKS), FIRST_PARTIAL_WORD if spec.is_repair else 0)]
+def row_bits(groups: int) -> int:
+    """Give the row the low half of its word, unless the key needs some. Reading it then takes no mask."""
+    return min(HALF_BITS, WORD_BITS - key_bits(groups))
+
+
+def can_sort(rows: int, groups: int, is_sparse: bool) -> bool:
+    return rows <= min(MOST_SORTED, 2 ** row_bits(groups)) and (is_sparse or groups <= MOST_SORTED)
+
+
+def prefers_sparse(rows: int, groups: int) -> bool:
+    return rows > 0 and groups >= min(LEAST_SPARSE_GROUPS_PER_ROW * rows, MOST_SORTED)
+
+
+def scratch_words(rows: int) -> int:
+    """Return the memory for a second array of words, and then for each share's int32 counts."""
+    return rows + min(ceil_div(rows + 1, DIGITS * SORT_LOADS), MOST_RUNS * RUN_SHARES) * (DIGITS // 2)
+
+
+def plan_sort(labels: str, negatives: str, card: Card) -> Plan:
+    spec = KernelSpec("sort", card.arch, mapping="sort", labels=labels, negatives=negatives, loads=SORT_LOADS)
+    spec = spec._replace(max_threads=DIGITS, min_blocks=SORT_BLOCKS_PER_MULTIPROCESSOR)
+    blocks = min(SORT_BLOCKS_PER_MULTIPROCESSOR * card.multiprocessors, MOST_RUNS * RUN_SHARES)
+    return [Step(spec, SortTile(blocks), FIRST_PARTIAL_WORD + MOST_PASSES * MOST_RUNS * DIGITS // 2)]

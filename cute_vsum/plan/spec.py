@@ -23,7 +23,9 @@ UPLOAD_WORDS: Final = 480  # of a list's directory, in the 4 KiB of one launch's
 # The workspace, in 64-bit words. The words that many blocks touch have a cache line each.
 NEXT_CHUNK_WORD: Final = 0
 UNDECIDED_WORD: Final = 16
+FINISHED_TASKS_WORD: Final = 17
 REPAIR_TICKET_WORD: Final = 32
+STALE_SORT_WORD: Final = 33  # not the sum's flag: a sum that overlaps its sort could find that raised in L1
 FIRST_PARTIAL_WORD: Final = 48
 WORKSPACE_WORDS: Final = 120 * 1024  # 960 KiB
 PARTIAL_WORDS: Final = WORKSPACE_WORDS - FIRST_PARTIAL_WORD
@@ -69,10 +71,16 @@ class KernelSpec(NamedTuple):
     labels: str = "int64"  # the type of the offsets or the index
     negatives: str = "skipped"  # as in `ir.mappings.Grouped`
     is_thin: bool = False  # a sum by offsets has about as many groups as rows, or more
+    is_sparse: bool = False  # a sorted index's offsets, as `plan.sort` explains
 
     @property
     def is_repair(self) -> bool:
-        return self.program in ("repair", "repair_segments", "refresh_sort")
+        return self.program in ("repair", "repair_segments")
+
+    @property
+    def skips_empty(self) -> bool:
+        """Whether the output of an empty group is left as it is."""
+        return self.problem.skips_empty or self.is_sparse
 
     @property
     def takes_turns(self) -> bool:
@@ -155,7 +163,8 @@ class KernelSpec(NamedTuple):
         if self.mapping not in ("none", "sort"):
             function = "" if isinstance(term.value, int) else term.value[0]
             steps = [function, "abs" * term.is_absolute, "square" * (term.power > 1)]
-            steps += ["weighted" * term.is_weighted, "where" * term.is_selective, problem.epilogue.name]
+            steps += ["weighted" * term.is_weighted, "where" * term.is_selective]
+            steps += ["initial" * problem.has_initial, problem.epilogue.name]
             words += [self.mapping * (self.mapping != kernel), problem.operands[0], *steps]
             words += ["in", self.accumulator.name]
         name = "_".join(filter(None, ["cute_vsum", *words]))[:NAME_LENGTH]

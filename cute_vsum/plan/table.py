@@ -6,6 +6,8 @@ stand for the bins or the limbs of the superaccumulator, lowest first. An int64 
 
 Zeroing a large table takes a good part of a sum's time, and most planes are never added to. So a first
 *round* zeroes and adds to only a *window* of planes. A second does the others, if any term needs them.
+
+Where empty groups are skipped, a byte for each group lies before the header, and says that a row named it.
 """
 
 from typing import Final
@@ -33,6 +35,10 @@ def all_planes(spec: KernelSpec, rows: int) -> range:
 
 def words_per_output(spec: KernelSpec, rows: int) -> int:
     return spec.problem.channels * len(all_planes(spec, rows))
+
+
+def name_words(spec: KernelSpec, groups: int) -> int:
+    return ceil_div(groups, LINE_BYTES) * (LINE_BYTES // 8) if spec.skips_empty else 0
 
 
 def padded_width(width: int) -> int:

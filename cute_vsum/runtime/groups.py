@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cute_vsum.ir import Extras, Grouped
-from cute_vsum.plan.groups import GroupedSum
+from cute_vsum.plan.groups import GroupedSum, Labels, Order
 from cute_vsum.plan.layout import broadcast, coalesce
 from cute_vsum.runtime import sorting
 from cute_vsum.runtime.layout import Layout
@@ -21,24 +21,39 @@ class GroupsLayout(Layout):
         super().__init__(typed, tensors, out, size)
         mapping, self._operands = typed.reduction.mapping, len(typed.reduction.operands)
         assert isinstance(mapping, Grouped)
-        self._mapping = mapping
         self.job = job_of(tensors[: self._operands], size, self.strides, *typed.dims)
         self._launcher = typed.launcher_for(self.job.rows[0], self.job.width)
-        self._scatters = mapping.labels == "index" and self._launcher.scatters(self.job)
+        is_index = mapping.labels == "index"
+        self._scatters = is_index and self._launcher.scatters(self.job)
+        self._sorts = is_index and not (self._scatters or mapping.is_sorted)
+        is_sparse = self._sorts and self._launcher.is_sparse(self.job)
+        self._request = sorting.Request(self.job.rows[0], size, mapping.negatives, is_sparse)
+        self._zeroes = is_sparse and not mapping.skips_empty
 
     def write(self, addresses: list[Any], bits: int, extras: Extras, tensors: Tensors, out: Any) -> None:
-        mapping, (labels, *sort) = self._mapping, tensors[self._operands :]
-        data = *addresses[: self._operands], *addresses[len(tensors) :], *extras.numbers
-        if self._scatters or mapping.labels == "offsets":
-            order, labels = None, labels.resolve_neg()
-        else:
-            order, labels = sort or sorting.sorted_index(labels, extras.size, mapping.negatives, extras.sorts)
-        described = sorting.described(labels, mapping.negatives)
+        count, request = self._operands, self._request
+        data = *addresses[:count], *addresses[len(tensors) :], *extras.numbers
+        labels, sort = tensors[count], tensors[count + 1 :]
+        labels = labels.resolve_neg() if labels.is_neg() else labels
         if self._scatters:
-            self._launcher.scatter(self.job, data, described)
+            write = self._launcher.scatter(self.job, data, sorting.described(labels, request.negatives))
+        elif self._sorts:
+            kept = extras.sorts
+            sort = sorting.sort(labels, request) if kept is None else sorting.kept_sort(labels, request, kept)
+            offsets = Labels(sort[1].data_ptr(), 1, "int32")
+            write = self._launcher.segments(
+                self.job, data, offsets, Order(sort[0].data_ptr(), request.is_sparse, True)
+            )
         else:
-            rows = 0 if order is None else order.data_ptr()
-            self._launcher.sum_segments(self.job, data, described, rows, int(bool(rows) and not sort))
+            order = Order(addresses[count + 1]) if sort else Order()
+            write = self._launcher.segments(
+                self.job, data, sorting.described(sort[1] if sort else labels), order
+            )
+        if extras.before_write is not None:
+            extras.before_write()
+        if self._zeroes:
+            out.zero_()
+        write()
 
 
 class GatherLayout(Layout):

@@ -29,7 +29,8 @@ class Layout:
         self.geometry: Geometry = extents, self.shape, self.strides
         if out is not None:
             self.out_extent = out.element_size(), memory.reach_of(out)
-            memory.check_distinct_elements(out)
+            if not typed.is_update:
+                memory.check_distinct_elements(out)
 
     def write(self, addresses: list[Any], bits: int, extras: Extras, tensors: Tensors, out: Tensor) -> None:
         """Take the addresses of the tensors, of the result and of its auxiliaries, and use the list up.

@@ -10,7 +10,7 @@ from cute_vsum.cpu.arrays import view_of
 from cute_vsum.plan import layout
 from cute_vsum.runtime import checks
 from cute_vsum.support import Tensors
-from cute_vsum.support.torch_private import PLAIN_TYPES, is_zero_tensor
+from cute_vsum.support.torch_private import PLAIN_TYPES, is_zero_tensor, storage_address
 
 MAX_WORK = 100_000  # deciding overlap is NP-hard in general; past this, views count as overlapping
 
@@ -39,6 +39,11 @@ def check_unwrapped(tensors: Tensors) -> None:
         )
 
 
+def address_of(tensor: Tensor) -> int:
+    """`data_ptr`, for reading only: that would make a lazy clone copy its storage."""
+    return storage_address(tensor) + int(tensor.storage_offset()) * tensor.element_size()
+
+
 def reach_of(tensor: Tensor) -> int:
     """Return the bytes from a tensor's first element to the end of its last."""
     if tensor.is_contiguous():
@@ -50,7 +55,7 @@ def readable(tensors: Tensors, names: Sequence[str]) -> list[Tensor]:
     """Return tensors that can be read. Autograd makes zeros that have no memory; all others must have it."""
     found = []
     for tensor, name in zip(tensors, names, strict=True):
-        if not tensor.data_ptr() and is_zero_tensor(tensor):
+        if not storage_address(tensor) and is_zero_tensor(tensor):
             tensor = torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
         check_storage(tensor, name)
         found.append(tensor)
@@ -58,7 +63,7 @@ def readable(tensors: Tensors, names: Sequence[str]) -> list[Tensor]:
 
 
 def check_storage(tensor: Tensor, name: str) -> None:
-    size, address, reach = tensor.element_size(), tensor.data_ptr(), reach_of(tensor)
+    size, address, reach = tensor.element_size(), address_of(tensor), reach_of(tensor)
     start = tensor.storage_offset() * size
     if reach and address % size:
         raise ValueError(f"{name} does not start on a multiple of its element size; pass a clone")
@@ -80,19 +85,28 @@ def check_writable(out: Tensor) -> None:
 
 
 def check_distinct_elements(out: Tensor) -> None:
-    if not out.is_contiguous() and layout.may_repeat(out.shape, out.stride()):
+    if overlaps_itself(out):
         raise ValueError("elements of out share memory, as after expand or unfold; pass a clone")
 
 
+def overlaps_itself(tensor: Tensor) -> bool:
+    return not tensor.is_contiguous() and layout.may_repeat(tensor.shape, tensor.stride())
+
+
 def check_disjoint(tensor: Tensor, out: Tensor, name: str) -> None:
-    """Refuse an `out` that shares a byte with `tensor`. It may lie in a gap between the elements."""
-    if not -reach_of(out) < out.data_ptr() - tensor.data_ptr() < reach_of(tensor):
-        return
-    # numpy only does arithmetic on the addresses.
-    read, written = (view_of(x.data_ptr(), checks.NAMES[x.dtype], x.shape, x.stride()) for x in (tensor, out))
-    try:
-        shared = np.shares_memory(read, written, max_work=MAX_WORK)  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        shared = True
-    if shared:
+    if overlap(tensor, out):
         raise ValueError(f"out overlaps {name}; give it memory of its own")
+
+
+def overlap(tensor: Tensor, out: Tensor) -> bool:
+    """Tell whether writing `out` changes `tensor`. One may lie in the gaps between the other's elements."""
+    distance = address_of(out) - address_of(tensor)
+    if not (distance < reach_of(tensor) if distance >= 0 else -distance < reach_of(out)):
+        return False
+    out.data_ptr()  # moves a lazy clone to memory of its own, as writing it would
+    # numpy only does arithmetic on the addresses.
+    own, other = (view_of(address_of(x), checks.NAMES[x.dtype], x.shape, x.stride()) for x in (tensor, out))
+    try:
+        return np.shares_memory(own, other, max_work=MAX_WORK)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True

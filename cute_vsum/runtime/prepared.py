@@ -14,7 +14,7 @@ from cute_vsum.runtime.layout import Layout
 from cute_vsum.runtime.lists import ListLayout
 from cute_vsum.runtime.typed import TypedReduction
 from cute_vsum.support import Tensors
-from cute_vsum.support.torch_private import bump_versions
+from cute_vsum.support.torch_private import bump_versions, storage_address
 
 Results: TypeAlias = tuple[Tensor, ...]  # the result, then any auxiliaries that were asked for
 
@@ -55,10 +55,10 @@ class PreparedCall:
             end = begin + reach
         for position, size, reach in extents:
             own = tensors[position]
-            address, start = own.data_ptr(), own.storage_offset() * size
+            address = storage_address(own) + (start := own.storage_offset() * size)
             if reach and (address <= start or address % size or start + reach > len(own.untyped_storage())):
                 return self._run_anew(memory.readable(tensors, typed.names), out, extras, with_auxiliaries)
-            if address < end and begin < address + reach:
+            if address < end and begin < address + reach and not typed.is_update:
                 memory.check_disjoint(own, out, typed.names[position])
             addresses.append(address)
             bits |= address
@@ -76,7 +76,7 @@ class PreparedCall:
             usual[0](addresses)
         else:
             layout.write(addresses, bits, extras, tensors, result)
-        if out is not None:
+        if out is not None and not typed.is_update:
             bump_versions(results)
         return results
 
@@ -90,7 +90,7 @@ class PreparedCall:
                 "strategy='atomic' does not give the same bits on every run, and "
                 "torch.use_deterministic_algorithms(True) is set; use strategy='auto'"
             )
-        if out is None or self.reduction.initial:
+        if out is None or self.reduction.initial or self.typed.is_update:
             return False
         memory.check_writable(out)
         return out.is_neg() or out.is_conj()

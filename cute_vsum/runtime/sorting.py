@@ -7,65 +7,76 @@ from torch import Tensor
 
 from cute_vsum import launcher
 from cute_vsum.device import streams
-from cute_vsum.device.card import card_of
 from cute_vsum.plan.groups import Labels
-from cute_vsum.plan.sort import is_short_sort
+from cute_vsum.plan.sort import MOST_SORTED, can_sort, row_bits
+from cute_vsum.runtime import memory
 from cute_vsum.runtime.checks import NAMES
-from cute_vsum.runtime.typed import allocator_of
-from cute_vsum.support.torch_private import version_of
 
 MAX_KEPT_SORTS = 8  # for one index
-SEARCHED_AT_ONCE = 2**20  # groups
-KEY_TYPES = torch.int8, torch.int16, torch.int32, torch.int64
+
+
+class Request(NamedTuple):
+    """What a sort depends on, beside the values of its index."""
+
+    rows: int
+    groups: int
+    negatives: str = "skipped"
+    is_sparse: bool = False
 
 
 class Sorted(NamedTuple):
-    order: Tensor  # int64: the rows, group by group
+    """Rows of no group come first. The offsets end at the last row unless an index is out of range."""
+
+    order: Tensor  # int64: the rows, group by group; from a GPU, as the words of `plan.sort`
     offsets: Tensor  # int32
 
 
 class Kept(NamedTuple):
-    stamp: tuple[Any, ...]  # changes with every write that torch counts
     sorted: Sorted
-    copy: Tensor  # of the index that was sorted, which shows the other writes
+    copy: Tensor  # shows any change to the index, even one that torch does not count
 
 
-def sort(index: Tensor, size: int, negatives: str = "skipped") -> Sorted:
-    """Rows of no group come first. The offsets end at the last row unless an index is out of range."""
-    allocate = allocator_of(index)
-    offsets = allocate((size + 1,), (1,), torch.int32)
-    if index.is_cuda and is_short_sort(index.numel(), size, card_of(index.get_device())):
-        order = allocate((index.numel(),), (1,), torch.int64)
-        _launch("short_sort", index, negatives, order, offsets)
-        return Sorted(order, offsets)
-    # A radix sort makes a pass for each byte of its keys.
-    key_type = next(dtype for dtype in KEY_TYPES if size < torch.iinfo(dtype).max)
-    keys, order = torch.sort(_keys(index, size, negatives, key_type), stable=True)
-    for first in range(0, size + 1, SEARCHED_AT_ONCE):
-        part = offsets[first : first + SEARCHED_AT_ONCE]
-        groups = torch.arange(first, first + len(part), dtype=key_type, device=keys.device)
-        torch.searchsorted(keys, groups, out_int32=True, out=part)
+def sort(index: Tensor, request: Request, copy: Tensor | None = None) -> Sorted:
+    if not index.is_cuda:
+        return _sort_with_torch(index, request)
+    rows, groups, negatives, is_sparse = request
+    allocate = launcher.allocator_for(index.get_device())
+    order = allocate((rows,), (1,), torch.int64)
+    offsets = allocate((1 + (rows if is_sparse else groups),), (1,), torch.int32)
+    copied = 0 if copy is None else copy.data_ptr()
+    launcher.sort_index(described(index, negatives), groups, is_sparse, order, offsets, copied)
     return Sorted(order, offsets)
 
 
-def sorted_index(index: Tensor, size: int, negatives: str, kept: dict[Any, Kept] | None) -> Sorted:
+def plain_sort(index: Tensor, groups: int) -> Sorted:
+    """Return dense offsets, and an order with nothing but the rows."""
+    request = Request(len(index), groups)
+    if not (index.is_cuda and can_sort(request.rows, groups, False)):
+        return _sort_with_torch(index, request)
+    order, offsets = sort(index.resolve_neg(), request)
+    return Sorted(order.bitwise_and_(2 ** row_bits(groups) - 1), offsets)
+
+
+def kept_sort(index: Tensor, request: Request, kept: dict[Any, Kept]) -> Sorted:
     """A sort serves the stream that made it, or one capture on it. So every replay of a graph sorts anew."""
-    if kept is None or index.is_inference():  # such a tensor counts no write
-        return sort(index, size, negatives)
-    if (place := streams.current_place(index.get_device()) if index.is_cuda else ()) is None:
-        return sort(index, size, negatives)
-    stamp, known = (version_of(index), index.shape, size), kept.get(place)
-    if known is not None and known.stamp == stamp and _refresh(known, index, negatives):
+    place = streams.current_place(index.get_device()) if index.is_cuda else ()
+    if place is None or request.groups > MOST_SORTED:  # the copy has 32 bits for a key
+        return sort(index, request)
+    known = kept.get((place, request))
+    if known is not None and _refresh(known, index, request):
         return known.sorted
-    if known is not None or len(kept) >= MAX_KEPT_SORTS:
+    if len(kept) >= MAX_KEPT_SORTS:
         kept.clear()
-    new = sort(index, size, negatives)
-    kept[place] = Kept(stamp, new, _copy_of(index, negatives, new))
-    return new
+    if index.is_cuda:
+        copy = launcher.allocator_for(index.get_device())((request.rows,), (1,), torch.int32)
+    else:
+        copy = index.clone()
+    kept[place, request] = new = Kept(sort(index, request, copy), copy)
+    return new.sorted
 
 
 def described(labels: Tensor, negatives: str = "skipped") -> Labels:
-    return Labels(labels.data_ptr(), labels.stride(0), NAMES[labels.dtype], negatives)
+    return Labels(memory.address_of(labels), labels.stride(0), NAMES[labels.dtype], negatives)
 
 
 def wrapped(index: Tensor, size: int) -> Tensor:
@@ -73,32 +84,20 @@ def wrapped(index: Tensor, size: int) -> Tensor:
     return index.long().add(index < 0, alpha=size)
 
 
-def _keys(index: Tensor, size: int, negatives: str, key_type: torch.dtype) -> Tensor:
-    """A row of no group gets -1, and one whose index is out of range `size`."""
-    index = wrapped(index, size) if negatives == "wrapped" else index
-    keys = index.clamp(-1, min(size, torch.iinfo(index.dtype).max)).to(key_type)
-    return keys if negatives == "skipped" else keys.masked_fill_(keys < 0, size)
+def _sort_with_torch(index: Tensor, request: Request) -> Sorted:
+    _, groups, negatives, _ = request
+    keys = (wrapped(index, groups) if negatives == "wrapped" else index.long()).clamp(-1, groups)
+    keys, order = torch.sort(keys if negatives == "skipped" else keys.where(keys >= 0, groups), stable=True)
+    return Sorted(
+        order, torch.searchsorted(keys, torch.arange(groups + 1, device=keys.device), out_int32=True)
+    )
 
 
-def _copy_of(index: Tensor, negatives: str, new: Sorted) -> Tensor:
-    if not index.is_cuda:
-        return index.clone()
-    buckets = allocator_of(index)((len(index),), (1,), torch.int32)
-    _launch("copy_index", index, negatives, *new, buckets)
-    return buckets
-
-
-def _refresh(known: Kept, index: Tensor, negatives: str) -> bool:
-    """Collectives and graph replays write uncounted. A GPU finds that out, and sorts again, by itself.
-
-    Tell whether the kept sort can be used.
-    """
+def _refresh(known: Kept, index: Tensor, request: Request) -> bool:
+    """Tell whether a kept sort can be used. A GPU finds out by itself if it must sort again, and does."""
     if not index.is_cuda:
         return torch.equal(known.copy, index)
-    _launch("refresh_sort", index, negatives, *known.sorted, known.copy)
+    _, groups, negatives, is_sparse = request
+    labels = described(index, negatives)
+    launcher.sort_index(labels, groups, is_sparse, *known.sorted, known.copy.data_ptr(), was_kept=True)
     return True
-
-
-def _launch(program: str, index: Tensor, negatives: str, *arrays: Tensor) -> None:
-    index = index.resolve_neg()  # named, so that a copy lives until the launch
-    launcher.sort_index(program, described(index, negatives), *arrays)

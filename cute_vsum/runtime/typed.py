@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cute_vsum.cpu import CpuGroupsLauncher, CpuLauncher, Summation
 from cute_vsum.device.card import card_of
-from cute_vsum.ir import Grouped, Listed, Problem, Reduction, lower, resolved
+from cute_vsum.ir import Factored, Grouped, Listed, Problem, Reduction, lower, resolved
 from cute_vsum.launcher import GroupsLauncher, Launcher, allocator_for
 from cute_vsum.plan.accumulators import Accumulator, choose_accumulator, most_int64_terms
 from cute_vsum.plan.groups import GroupPlanner
@@ -36,6 +36,12 @@ class TypedReduction:
         self.reduction, self.names = reduction.replaced(result=result), reduction.names(len(tensors))
         types, negated = [NAMES[own.dtype] for own in operands], [own.is_neg() for own in operands]
         self.problem = problem = lower(reduction, types, result, negated, first.is_conj())
+        # Only the override updates a tensor. It has ruled out overlaps, and torch counts the write.
+        self.is_update = problem.skips_empty
+        if problem.has_initial and problem != _plain_update(problem):
+            raise ValueError(
+                "an initial value goes only with plain terms of its own type, with no sign pending"
+            )
         self.dtype = DTYPES[result]
         self.auxiliaries = tuple(DTYPES[name] for name in problem.auxiliaries)
         self.sizes = [operand.element_size() for operand in operands]
@@ -68,6 +74,13 @@ class TypedReduction:
         launcher = shared_launcher(self.problem, accumulator, reduction.strategy, is_grouped, self.index)
         most = 2 ** (LOG_MAX_TERMS if accumulator.has_cells or is_grouped else LOG_MAX_ELEMENTS)
         return self._launchers.setdefault(may_wrap, (launcher, most))
+
+
+def _plain_update(problem: Problem) -> Problem:
+    result = problem.result
+    return Problem(
+        (result,), Factored(), problem.epilogue, result, "known", has_initial=True, skips_empty=True
+    )
 
 
 @cache

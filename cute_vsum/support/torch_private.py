@@ -57,6 +57,9 @@ empty_on_current_device = _find(
     "_C._dynamo.guards._empty_strided_cuda",
     lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
 )
+storage_address: Callable[[Tensor], int] = _find(
+    "_C._data_address", lambda tensor: tensor.data_ptr() and tensor.untyped_storage().data_ptr()
+)
 foreach_abs = _find("_foreach_abs", lambda tensors: [tensor.abs() for tensor in tensors])
 foreach_mul_ = _find("_foreach_mul_", lambda tensors, factor: [tensor.mul_(factor) for tensor in tensors])
 
@@ -174,11 +177,6 @@ def may_be_dual(tensor: Tensor) -> bool:
     if _forward_ad._current_level < 0:
         return False
     return _is_batched(tensor) or torch.autograd.forward_ad.unpack_dual(tensor, level=0).tangent is not None
-
-
-def version_of(tensor: Tensor) -> int:
-    """Without the counter, a kept sort is still compared with its index, and mended more slowly."""
-    return getattr(tensor, "_version", 0)
 
 
 def hidden_from_dynamo(function: Function) -> Function:

@@ -80,7 +80,8 @@ def test_group_families(launches, name):
     result = call(family, x, by=by)
     spec, given = launches[-1]
     assert_data(spec, given, [x], result)
-    assert (given.sizes.groups, prod(axis[0] for axis in given.axes)) == (family.size, x.numel())
+    entries = len(x) if spec.is_sparse else family.size
+    assert (given.sizes.groups, prod(axis[0] for axis in given.axes)) == (entries, x.numel())
     if spec.mapping == "scatter":
         assert (given.sizes.labels, given.sizes.label_stride) == (labels.data_ptr(), 2)
     elif spec.mapping == "segments":

@@ -2,9 +2,14 @@
 
 import shutil
 import stat
+import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
+from cute_vsum import jit
+from cute_vsum.plan.spec import KernelSpec
 from tests.processes import ROOT, finish, run_python, start_python
 
 FIRST_CALL = """
@@ -29,6 +34,12 @@ def test_eight_processes_at_once_then_a_warm_one(tmp_path):
     assert "compiled" in [finish(process).split()[-1] for process in processes]
     assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, *folder.iterdir())] == [0o700, 0o600]
     assert first_call(folder) == "cached"
+
+
+def test_each_compile_is_logged(tmp_path):
+    script = "import logging, sys; logging.basicConfig(level='INFO', stream=sys.stdout)" + FIRST_CALL
+    outputs = [run_python("-c", script, CUTE_VSUM_CACHE_DIR=tmp_path) for _ in range(2)]
+    assert [output.count("INFO:cute_vsum.jit:compiling cute_vsum_") for output in outputs] == [1, 0]
 
 
 def test_a_truncated_entry_is_replaced(tmp_path):
@@ -95,8 +106,31 @@ except KeyboardInterrupt:
 def test_a_temporary_folder_that_cannot_be_written(tmp_path):
     script = "import os, tempfile, torch; tempfile.tempdir = os.devnull" + FIRST_CALL
     errors = run_python("-c", script, status=1, CUTE_VSUM_CACHE_DIR=tmp_path)
-    assert errors.splitlines()[-1].startswith("RuntimeError: cute_vsum could not build its kernel, because")
+    assert "BuildError: cute_vsum could not build its kernel, because" in errors.splitlines()[-1]
     assert "set TMPDIR" in errors
+
+
+def test_a_failed_build_is_tried_again_only_after_a_while(monkeypatch):
+    now, built = 0, Mock()
+
+    def fail_slowly(spec):
+        nonlocal now
+        time.sleep(0.1)  # so that the other threads queue
+        now += 1
+        raise OSError("the disk is full")
+
+    monkeypatch.setattr(jit, "monotonic", lambda: now)
+    monkeypatch.setattr(jit, "_functions", {})
+    monkeypatch.setattr(jit, "_failures", {})
+    monkeypatch.setattr("cute_vsum.jit.disk.load", lambda spec: None)
+    monkeypatch.setattr("cute_vsum.jit.build.build", fail_slowly)
+    with ThreadPoolExecutor(4) as pool:
+        tries = [pool.submit(jit.function_for, KernelSpec("sum", 90)) for _ in range(8)]
+    assert all("the disk is full" in str(each.exception()) for each in tries)
+    assert now == 1
+    now = jit.RETRY_DELAY
+    monkeypatch.setattr("cute_vsum.jit.build.build", lambda spec: built)
+    assert jit.function_for(KernelSpec("sum", 90)) is built
 
 
 @pytest.mark.parametrize("change", ["spec", "arch", "source", "version"])

@@ -18,12 +18,13 @@ from tests.plans import meta, plan_of, planner_for
 
 
 @pytest.fixture
-def ptx_of(tmp_path):
+def ptx_of(tmp_path, capfd):
     from cute_vsum.jit.build import compile_spec
 
     def compile_to_ptx(spec, has_library_calls=False):
         no_spills = "--ptxas-options '--warn-on-spills --warning-as-error'"
         ptx = compile_spec(spec, f"--keep-ptx --dump-dir {tmp_path} {no_spills}").__ptx__
+        assert "warning" not in capfd.readouterr().err  # which users would see
         assert f".target sm_{spec.arch}" in ptx
         assert ".local" not in ptx
         assert has_library_calls or ".ftz" not in ptx  # CUDA's own logarithm flushes a normalized value
@@ -97,7 +98,11 @@ def test_lists_and_states(ptx_of, arch):
         assert has_wide_loads(ptx_of(step.spec))
     for program in ("upload", "round_state"):
         assert "st.global" in ptx_of(KernelSpec(program, arch, mapping="none"))
-    assert "match.any" in ptx_of(plan_sort("refresh_sort", "int32", "wrapped", CARDS[arch])[0].spec)
+
+
+@pytest.mark.parametrize("arch", CARDS)
+def test_the_sort(ptx_of, arch):
+    assert ptx_of(plan_sort("int32", "wrapped", CARDS[arch])[0].spec).count(".entry") == 2
 
 
 @pytest.mark.parametrize("precision", ["high", "exact"])

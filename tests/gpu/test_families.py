@@ -80,7 +80,7 @@ def test_group_family(name, launched):
     "powers", [[0], [-140], [100], [-128, -127, 32, 33], [-140, 0, 100], [-1000], [-9999]], ids=str
 )
 @pytest.mark.parametrize("has_infinity", [False, True])
-def test_a_table_in_two_rounds(dtype, powers, has_infinity, monkeypatch):
+def test_a_table_in_two_rounds(dtype, powers, has_infinity, monkeypatch, request):
     """The terms of one group have one magnitude, inside the first round's window or outside it."""
     size, index = 6000, torch.randint(6000, (20_000,))
     scales = torch.tensor([2.0**power for power in powers], dtype=dtype)
@@ -94,6 +94,7 @@ def test_a_table_in_two_rounds(dtype, powers, has_infinity, monkeypatch):
         launcher, "allocator_for", lambda _: lambda shape, *_: torch.full(shape, -7, device=x.device)
     )
     caches.forget()
+    request.addfinalizer(caches.forget)  # what it prepares holds the allocator
     with two_rounds():
         assert torch.equal(reduce(x, by=by).cpu(), expected)
         planner, job = grouped_job(values, size)
@@ -106,13 +107,7 @@ def test_a_kept_sort_is_refreshed(launched):
     assert reduce(x, by=by)[0, 0] == 3000
     index.data[1000:] = 699
     assert reduce(x, by=by)[::699, 0].tolist() == [1000, 2000]
-    assert [plan[0].spec.program for plan in launched] == [
-        "short_sort",
-        "copy_index",
-        "segments",
-        "refresh_sort",
-        "segments",
-    ]
+    assert [plan[0].spec.program for plan in launched] == ["sort", "segments"] * 2
 
 
 def test_relayed_partials(launched):

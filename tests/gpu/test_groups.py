@@ -5,7 +5,7 @@ import torch
 
 from cute_vsum import Groups, mean, reduce
 from cute_vsum.bench.timing import peak_bytes
-from cute_vsum.plan import groups
+from cute_vsum.plan import groups, sort
 from cute_vsum.plan.groups import BAD_INDEX, BAD_OFFSETS
 from tests.oracle import PRECISIONS, small_integers
 from tests.processes import finish, start_python
@@ -40,12 +40,15 @@ def test_launches_that_overlap_see_each_change(width, precision):
     """The GPU is held back, so that it finds each launch waiting behind the last."""
     x, index, size = example(width, rows=2**17, size=300)
     kept, pairs = Groups.from_index(index, size), []
+    x[0] = 2.0**80 if precision == "exact" else 1  # with its negative, it asks for a repair after the sort
+    x[-1] = -x[0]
     reduce(x, by=kept, precision=precision)
     torch.cuda._sleep(100_000_000)
     for turn in range(60):
         index.data.random_(size)  # the kept sort must find this out
+        index.data[-1] = index[0]
         by = kept if turn % 2 else Groups.from_index(index, size)
-        pairs.append((reduce(x.neg_(), by=by, precision=precision), added(x, index, size)))
+        pairs.append((reduce(x.neg_(), by=by, precision=precision), added(x[1:-1], index[1:-1], size)))
     assert all(torch.equal(*pair) for pair in pairs)
 
 
@@ -120,6 +123,8 @@ reduce(torch.ones(3, {}, device="cuda"), by=Groups.{}).cpu()
 
 def test_a_table_that_takes_several_passes(monkeypatch):
     monkeypatch.setattr(groups, "LEAST_MEMORY_LIMIT", 0)
+    monkeypatch.setattr(groups, "MEMORY_LIMIT_PER_ROW", 0)
+    monkeypatch.setattr(sort, "MOST_SORTED", 0)
     x, index, size = example(3, size=1000)
     counts = added(torch.ones_like(x), index, size)
     assert torch.equal(
@@ -140,7 +145,8 @@ def test_a_table_that_takes_several_passes(monkeypatch):
 def test_temporary_memory(rows, width, size, dtype):
     x = torch.ones(rows, width, dtype=dtype, device="cuda", requires_grad=True)
     index = torch.arange(rows, device="cuda") % size
-    out, before, limit = x.new_empty(size, width), torch.cuda.memory_allocated(), max(2**28, x.nbytes)
+    out, before = x.new_empty(size, width), torch.cuda.memory_allocated()
+    limit = max(2**28, x.nbytes, groups.MEMORY_LIMIT_PER_ROW * rows)
     mean(x.detach(), out, by=Groups.from_index(index, size), precision="exact")
     assert (
         peak_bytes(lambda: mean(x.detach(), out, by=Groups.from_index(index, size), precision="exact"))

@@ -10,7 +10,7 @@ from cute_vsum.launcher import GroupsLauncher
 from cute_vsum.plan.accumulators import BINS
 from cute_vsum.plan.arguments import bind
 from cute_vsum.plan.grids import MAX_BLOCKS, ceil_div
-from cute_vsum.plan.groups import Labels
+from cute_vsum.plan.groups import MEMORY_LIMIT_PER_ROW, Labels, Order
 from tests.fake_gpu import fake_gpu
 from tests.plans import grouped_job, meta
 
@@ -40,13 +40,14 @@ def test_the_launcher_keeps_to_the_memory_limit_and_serves_each_output_once(firs
             passes.clear(), allocated.clear()
             launcher, labels = GroupsLauncher(planner, 0), Labels(0, 1, "int64")
             data = [0] * (4 if planner._planner.spec.problem.epilogue.divides else 2)
-            launcher.sum_segments(job, data, labels, 8, False)
+            launcher.segments(job, data, labels, Order(8))()
             assert allocated.pop().nbytes <= x.nbytes / 7
             if launcher.scatters(job) and job.groups * job.width < 2**34:
                 passes.clear()
-                launcher.scatter(job, data, labels)
+                launcher.scatter(job, data, labels)()
                 (table,) = allocated
-                assert 8 * max(own.table_words for own in passes) <= table.nbytes < max(2**28, x.nbytes)
+                limit = max(2**28, x.nbytes, MEMORY_LIMIT_PER_ROW * len(x))
+                assert 8 * max(own.table_words for own in passes) <= table.nbytes < limit
                 ends = [own.first_output + own.outputs for own in passes]
                 assert [own.first_output for own in passes] == [0, *ends[:-1]]
                 assert ends[-1] == job.groups * passes[0].padded_width >= job.groups * job.width
@@ -55,7 +56,7 @@ def test_the_launcher_keeps_to_the_memory_limit_and_serves_each_output_once(firs
 @pytest.mark.parametrize("first", range(0, 2000, 500))
 def test_tasks_fit_their_grids_and_leaves_their_cells(first):
     for x, planner, job in map(draw, range(first, first + 500)):
-        plan = planner.plan(planner.classify_segments(job, "int64", True, [0])[0])
+        plan = planner.plan(planner.classify_segments(job, "int64", True, False, [0])[0])
         for spec, tile, _ in plan:
             tasks = job.groups * ceil_div(job.width // spec.items, 2**tile.log_lanes)
             assert spec.wide or max(tasks, len(x)) <= MAX_BLOCKS // 2 + 1

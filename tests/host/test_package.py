@@ -116,7 +116,7 @@ def is_test(node):
 def test_nothing_asks_which_epilogue_or_accumulator_it_has(kinds):
     for path in (ROOT / "cute_vsum").rglob("*.py"):
         # Torch's own operators have an argument that is "sum" or "mean".
-        source = re.sub(r"\breduce (==|not in) ", "reduce + ", path.read_text())
+        source = re.sub(r"\breduce (==|!=|not in) ", "reduce + ", path.read_text())
         assert str(path) == kinds.__file__ or asked_names(ast.parse(source), kinds) == [], path
 
 

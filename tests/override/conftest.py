@@ -12,9 +12,12 @@ CPU = Registration("CPU")
 
 @pytest.fixture
 def override(device):
-    """Return `cute_vsum.override` for the device under test."""
+    """Give `cute_vsum.override` for the device under test, and leave none of its kernels behind."""
     if not hasattr(torch.library, "get_kernel"):
         pytest.skip("this torch is too old for the override")
-    if device.type == "cuda":
-        return cute_vsum.override
-    return lambda precision="high", strict=False: Override(CPU, precision, strict)
+    yield (make := cute_vsum.override if device.type == "cuda" else on_the_cpu)
+    make().uninstall()
+
+
+def on_the_cpu(precision="high", strict=False, only=None):
+    return Override(CPU, precision, strict, only)

@@ -1,5 +1,6 @@
 """PyTorch's own samples and bad inputs for each operator, in every form, against torch's kernels."""
 
+import re
 import warnings
 from functools import cache
 from typing import NamedTuple
@@ -7,6 +8,8 @@ from typing import NamedTuple
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from cute_vsum.plan.groups import BAD_INDEX
 
 
 class Subject(NamedTuple):
@@ -148,6 +151,8 @@ def test_bad_inputs_raise_torchs_errors(override, device, strict):
     assert len(ops) >= 4
     for op in ops:
         for bad in op.error_inputs(device.type):
-            sample = bad.sample_input
-            with override(strict=strict), pytest.raises(bad.error_type, match=bad.error_regex):
+            sample, error, message = bad.sample_input, bad.error_type, bad.error_regex
+            if re.match(r"index \d+ is out of bounds", message):  # where a GPU would assert
+                error, message = IndexError, BAD_INDEX
+            with override(strict=strict), pytest.raises(error, match=message):
                 op.op(sample.input, *sample.args, **sample.kwargs)

@@ -32,12 +32,39 @@ def registrations():
     return [torch._C._dispatch_dump(f"aten::{overload}") for overload in OPERATORS]
 
 
-def test_torchs_kernels_come_back_after_an_exception(override, tie):
-    before = registrations()
-    with pytest.raises(KeyError), override(precision="exact"):
+def test_torchs_kernels_serve_again_after_an_exception(override, tie):
+    with pytest.raises(KeyError, match="True"), override(precision="exact"):
         raise KeyError(is_exact(tie))
-    assert registrations() == before
     assert not is_exact(tie)
+
+
+def test_uninstall_leaves_the_dispatcher_as_it_was(override, tie):
+    before = registrations()
+    for _ in range(2):
+        with override(precision="exact") as switch:
+            with pytest.raises(RuntimeError, match="an override is still on"):
+                switch.uninstall()
+            assert is_exact(tie)
+        switch.uninstall()
+        assert registrations() == before
+
+
+def test_only_what_does_not_repeat(override, tie):
+    index, before = torch.zeros_like(tie, dtype=torch.int64), torch._C._dispatch_dump("aten::sum.dim_IntList")
+    with override(precision="exact", only="unrepeatable") as counts:
+        assert torch._C._dispatch_dump("aten::sum.dim_IntList") == before
+        with override(precision="exact"):
+            assert is_exact(tie)
+        assert not is_exact(tie)
+        assert tie.new_zeros(1).index_add_(0, index, tie).item() > 1
+    assert counts.taken == {"sum": 1, "index_add": 1}
+
+
+def test_an_outer_scope_keeps_what_an_inner_one_leaves(override, tie):
+    with override(precision="exact", strict=True), override(only="unrepeatable"):
+        assert is_exact(tie)
+        with pytest.raises(RuntimeError, match="strict=True"):
+            tie.double().dot(tie.double())
 
 
 def test_the_innermost_sets_the_options_and_all_count(override, tie):
@@ -66,6 +93,7 @@ def test_a_pickle_keeps_the_options():
         fresh = pickle.dumps(original)
     for stored in (fresh, (ROOT / "tests/data/override_0_2.pickle").read_bytes()):
         assert repr(pickle.loads(stored)).startswith("cute_vsum.override(precision='exact', strict=True)")
+    assert "only='unrepeatable'" in repr(pickle.loads(pickle.dumps(cute_vsum.override(only="unrepeatable"))))
 
 
 def test_as_a_decorator(override, tie):
@@ -136,7 +164,7 @@ def test_a_list_of_another_order_is_counted_once(override, device):
     assert counts.handed_back == {"norm": {"the order is neither 1 nor 2": 2}}
 
 
-def test_what_the_runtime_refuses_is_handed_back(override, device):
+def test_what_is_beyond_us_is_handed_back(override, device):
     x = torch.full((4,), 1.5, dtype=torch.float64, device=device)
     with override(precision="exact") as counts:
         assert x.dot(x).item() == 9
@@ -282,6 +310,8 @@ def test_direct_calls_are_not_counted(override, tie):
 def test_bad_options():
     with pytest.raises(ValueError, match="precision must be one of"):
         cute_vsum.override(precision="best")
+    with pytest.raises(ValueError, match="only must be 'unrepeatable' or None"):
+        cute_vsum.override(only=["sum"])
     with pytest.raises(TypeError, match="strict must be True or False"):
         cute_vsum.override(strict=1)
     with pytest.raises(TypeError, match=r"it is written @override\(\)"):

@@ -1,6 +1,5 @@
 """Every operator under the override, against exact arithmetic; and torch's rules at their edges."""
 
-import gc
 import math
 import random
 from fractions import Fraction
@@ -11,8 +10,7 @@ from torch.autograd import forward_ad
 from torch.nn.functional import embedding
 from torch.utils.flop_counter import FlopCounterMode
 
-from cute_vsum.overriding import kept_sorts, rows
-from cute_vsum.runtime import sorting
+from cute_vsum.plan.groups import BAD_OFFSETS
 from tests import oracle
 from tests.oracle import assert_is, assert_sum, numbers, small_integers
 
@@ -149,27 +147,15 @@ def test_sums_by_index(override, device, name, precision):
     assert_groups(result, index, source, precision)
 
 
-@pytest.mark.parametrize("is_sparse", [False, True])
+@pytest.mark.parametrize("precision", oracle.PRECISIONS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", UPDATES)
-def test_an_exact_update_is_rounded_once(override, device, name, is_sparse, monkeypatch):
-    if is_sparse:
-        monkeypatch.setattr(rows, "SPARSE_TARGET_BYTES", 0)
-        monkeypatch.setattr(rows, "SPARSE_TARGET_RATIO", 0)
-    index, source = paired_index(device), cancelling(ROWS, WIDTH, device=device)
-    starts = torch.randn(GROUPS, WIDTH)
-    with override(precision="exact", strict=True):
+def test_the_target_is_one_of_the_terms(override, device, name, dtype, precision):
+    index, source = paired_index(device), cancelling(ROWS, WIDTH, device=device, dtype=dtype)
+    starts = torch.randn(GROUPS, WIDTH).to(dtype)
+    with override(precision=precision, strict=True):
         result = UPDATES[name](starts.to(device, copy=True), index, source)
-    assert_groups(result, index, source, "exact", starts)
-
-
-@pytest.mark.parametrize("name", UPDATES)
-def test_an_update_adds_the_rounded_sum(override, device, name):
-    index, source = paired_index(device), torch.randn(ROWS, WIDTH, device=device).bfloat16()
-    starts = torch.randn(GROUPS, WIDTH, device=device).bfloat16()
-    sums = [[oracle.true_sum(numbers(c)) for c in source[index == g].t().cpu()] for g in range(GROUPS)]
-    expected = starts + starts.new_tensor([[oracle.rounded(s, torch.bfloat16) for s in row] for row in sums])
-    with override(strict=True):
-        assert torch.equal(UPDATES[name](starts, index, source), expected)
+    assert_groups(result, index, source, precision, starts)
 
 
 @pytest.mark.parametrize("precision", ["high", "exact"])
@@ -205,16 +191,6 @@ def test_an_initial_value_is_one_of_the_terms(override, device):
     assert_groups(result, index, source, "exact", torch.full((GROUPS, WIDTH), 0.375))
 
 
-def test_a_few_rows_of_a_large_target_need_little_memory(override, device, monkeypatch):
-    sizes, sum_by = [], rows.sum_by
-    monkeypatch.setattr(rows, "sum_by", lambda *args: sizes.append(args[-1].size) or sum_by(*args))
-    target = torch.zeros(rows.SPARSE_TARGET_BYTES // 64, 16, device=device)
-    with override(strict=True):
-        target.index_add_(0, torch.tensor([7, 2, 7], device=device), target.new_ones(3, 16), alpha=2)
-    assert sizes == [3]
-    assert (target[:8, 0].tolist(), target.count_nonzero()) == ([0, 0, 2, 0, 0, 0, 0, 4], 32)
-
-
 def put(indices, values_shape):
     def run(x):
         given = [None if index is None else torch.tensor(index, device=x.device) for index in indices]
@@ -228,6 +204,14 @@ def scatter(dim, index_shape, expansion, reduce="sum", include_self=True):
         index = torch.randint(x.shape[dim] - 1, index_shape).to(x.device).expand(expansion)
         source = small_integers(7, 7, 7).to(x) * 840  # so that a mean of up to 8 is an integer
         return (x * 840).scatter_reduce_(dim, index, source, reduce, include_self=include_self)
+
+    return run
+
+
+def index_mean(include_self):
+    def run(x):
+        index, source = torch.tensor([3, 0, 3, 3]).to(x.device), small_integers(3, 4, 5).to(x)
+        return (x * 12).index_reduce_(1, index, source * 12, "mean", include_self=include_self)
 
     return run
 
@@ -255,6 +239,8 @@ LAYOUTS = {
     "scatter replacing": scatter(-2, (1, 6, 1), (2, 6, 5), include_self=False),
     "scatter mean": scatter(0, (6, 1, 1), (6, 4, 5), "mean"),
     "scatter mean replacing": scatter(0, (6, 4, 5), (6, 4, 5), "mean", include_self=False),
+    "index mean": index_mean(True),
+    "index mean replacing": index_mean(False),
     "segments with gaps": segments(1, offsets=[[1, 2, 3], [0, 0, 4], [2, 2, 2]]),
     "segments with gaps and a start": segments(1, initial=3, offsets=[[1, 2, 3], [0, 0, 4], [2, 2, 2]]),
     "segment means": segments(0, "mean", lengths=[2, 0, 1]),
@@ -297,6 +283,7 @@ BAD_CALLS = {
     "index_put with too many": lambda x, i: x.index_put((i, i, i), x[0], accumulate=True),
     "bincount of negatives": lambda x, i: torch.bincount(i - 1, x[0]),
     "bincount of too few": lambda x, i: torch.bincount(i, x[0, :2]),
+    "index_reduce of too little": lambda x, i: x.index_reduce(0, i, x[:2], "mean"),
     "segments too long": lambda x, i: torch.segment_reduce(x, "sum", lengths=i + 1),
     "segments along a bad axis": lambda x, i: torch.segment_reduce(x, "sum", lengths=i, axis=1),
 }
@@ -334,74 +321,19 @@ def test_an_index_out_of_range_fails(override, bad):
 @pytest.mark.parametrize("initial", [None, 1.0])
 def test_offsets_that_fall_fail(override, initial):
     offsets = torch.tensor([3, 1, 4])
-    with override(), pytest.raises(RuntimeError, match="segment_length"):
+    with override(), pytest.raises(ValueError, match=BAD_OFFSETS):
         torch.segment_reduce(torch.ones(5), "sum", offsets=offsets, initial=initial)
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_random_puts_count_negative_indices_from_the_end(override, device, seed, monkeypatch):
-    """The sizes lead to the table, to either sort, and to picking rows out of the target."""
+def test_random_puts_count_negative_indices_from_the_end(override, device, seed):
+    """The sizes lead to the table, and to a sort with either form of offsets."""
     rng = random.Random(seed)
     count, size = rng.choice([1, 70, 5000, 2**17 + 1]), rng.choice([1, 9, 127, 700, 70_000])
     width, dtype = rng.choice([1, 3, 12]), rng.choice([torch.int32, torch.int64])
-    monkeypatch.setattr(rows, "SPARSE_TARGET_BYTES", rng.choice([0, rows.SPARSE_TARGET_BYTES]))
     index, source = torch.randint(-size, size, (count,), dtype=dtype), small_integers(count, width)
     x = small_integers(size, width)
     expected, x = x.index_add(0, index % size, source), x.to(device)
     with override(precision=rng.choice(["high", "exact"]), strict=True):
         x.index_put_((index.to(device),), source.to(device), accumulate=True)
     assert torch.equal(x.cpu(), expected)
-
-
-@pytest.fixture
-def sorts(monkeypatch):
-    """Keep the sort of any index, and list those that are made."""
-    made, sort = [], sorting.sort
-    monkeypatch.setattr(kept_sorts, "MOST_SHORT_SORT_ROWS", 0)
-    monkeypatch.setattr(
-        sorting, "sort", lambda index, size, *rest: made.append(size) or sort(index, size, *rest)
-    )
-    return made
-
-
-def test_views_that_start_together_keep_their_own_sorts(device, sorts):
-    index = torch.zeros(2 * ROWS, dtype=torch.int64, device=device)
-    first, other, again = (
-        kept_sorts.sorts_of(view, ROWS, GROUPS) for view in (index[:ROWS], index[::2], index[:ROWS])
-    )
-    assert first is again is not other
-
-
-@pytest.mark.parametrize("device", [torch.device("cpu")])  # a GPU sorts no vector this short
-def test_operators_share_a_kept_sort(override, sorts):
-    index, source = torch.empty(ROWS, dtype=torch.int64).random_(GROUPS), torch.ones(ROWS)
-    with override(strict=True):
-        for _ in range(2):
-            torch.zeros(GROUPS).index_add_(0, index, source).scatter_add_(0, index, source)
-    assert len(sorts) == 1
-
-
-def test_a_kept_sort_is_never_stale(override, device, sorts):
-    edges, source = torch.randint(GROUPS, (2, ROWS), device=device), small_integers(ROWS, 32).to(device)
-
-    def check(index):
-        with override(strict=True):
-            result = source.new_zeros(GROUPS, 32).scatter_add_(0, expanded(index, source), source)
-        assert torch.equal(result, torch.nn.functional.one_hot(index, GROUPS).t().float() @ source)
-
-    for _ in range(3):
-        check(edges[0])
-        check(edges[1])
-    assert len(sorts) == 2
-    edges.data[1, 7] = (edges[1, 7] + 1) % GROUPS  # no version counts this
-    check(edges[1])
-    check(edges[0])
-    made = len(sorts)  # a GPU has mended its sort by itself
-    edges[0, 7] = (edges[0, 7] + 1) % GROUPS
-    check(edges[0])
-    assert len(sorts) == made + 1
-
-    gc.collect()
-    before = len(kept_sorts._kept)
-    del edges
-    assert len(kept_sorts._kept) == before - 1

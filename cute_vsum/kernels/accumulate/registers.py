@@ -9,7 +9,8 @@ from typing import Any, Protocol
 
 from cutlass import Float32, Float64, Int32, Int64, cute
 
-from cute_vsum.ir import Product
+from cute_vsum.ir import Factor, Product
+from cute_vsum.ir.dtypes import TYPES
 from cute_vsum.kernels.accumulate import terms
 from cute_vsum.kernels.load.vectors import Vector
 from cute_vsum.kernels.primitives import elements
@@ -150,6 +151,14 @@ def settle(spec: KernelSpec, state: State) -> State:
     if not spec.problem.term.is_weighted:
         return state
     return tuple(tuple(word + word.dtype(0) for word in sums) for sums in state)
+
+
+def add_values(spec: KernelSpec, state: State, outputs: list[list[Any]]) -> State:
+    def add_value(running: Sum, value: Any) -> Sum:
+        return form(spec).add(running, [(Factor(TYPES[spec.problem.result_scalar], value),)])
+
+    pairs = zip(state, outputs, strict=True)
+    return tuple(sum(map(add_value, _channels(spec, sums), values), ()) for sums, values in pairs)
 
 
 def merge(spec: KernelSpec, left: Sums, right: Sums) -> Sums:

@@ -161,6 +161,16 @@ def add_settled(spec: KernelSpec, column: Column, channel: int, value: Float64) 
         cell[0] = cell[0] + piece
 
 
+def add_values(spec: KernelSpec, column: Column, outputs: list[list[Any]]) -> Column:
+    infinity = Float64(float("inf"))
+    for channel, value in enumerate(map(Float64, outputs[0])):
+        add_settled(spec, column, channel, where(abs(value) < infinity, value, 0))
+        flags = column.cells + (channel * spec.channel_words + len(spec.limbs)) * spec.max_threads
+        flags[0] = flags[0] + (1 - Int64(value < infinity))
+        flags[spec.max_threads] = flags[spec.max_threads] + (1 - Int64(value > -infinity))
+    return column
+
+
 def _scaled_down(product: Product) -> Float64:
     """Return the product, made so small that finite ones cannot add up to an infinity."""
     value = Float64(2.0**-64)

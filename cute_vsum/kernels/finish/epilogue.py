@@ -90,7 +90,9 @@ def store(
     for place, (address, name) in enumerate(zip(target.auxiliaries, spec.problem.auxiliaries, strict=True)):
         for item, result in enumerate(results):
             value = functions.convert(result.auxiliaries[place], name)
-            _store_if(address != 0, memory.pointer(value.dtype, address) + (output + item * stride), value)
+            memory.store_if(
+                address != 0, memory.pointer(value.dtype, address) + (output + item * stride), value
+            )
     undecided = reduce(or_, (result.undecided for result in results))
     if spec.is_bounds and spec.fallback is None:
         repair.ask(target.workspace, undecided)
@@ -148,9 +150,3 @@ def _store_apart(
     for item, parts in enumerate(scalars):
         for part, bits in enumerate(parts):
             _result_pointer(spec, target, output + item * stride)[part] = bits
-
-
-@cute.jit
-def _store_if(wanted: Boolean, cell: cute.Pointer, value: Any) -> None:
-    if wanted:
-        cell[0] = value

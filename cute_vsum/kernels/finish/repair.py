@@ -7,16 +7,15 @@ from cute_vsum.plan.spec import REPAIR_TICKET_WORD, UNDECIDED_WORD
 
 
 @cute.jit
-def ask(workspace: Int64, undecided: Boolean) -> None:
-    if undecided:
-        flag = memory.pointer(Int64, workspace) + UNDECIDED_WORD
+def ask(workspace: Int64, is_wanted: Boolean, word: int = UNDECIDED_WORD) -> None:
+    if is_wanted:
+        flag = memory.pointer(Int64, workspace) + word
         if flag[0] == 0:  # a cached look spares the word a store from every output
             memory.store_coherent(flag, Int64(1))
 
 
-def is_asked(workspace: Int64) -> Boolean:
-    flag = memory.pointer(Int64, workspace) + UNDECIDED_WORD
-    return memory.load_coherent(flag, Boolean(True), Int64(0)) != 0
+def is_asked(workspace: Int64, word: int = UNDECIDED_WORD) -> Boolean:
+    return memory.load_coherent(memory.pointer(Int64, workspace) + word, Boolean(True), Int64(0)) != 0
 
 
 @cute.jit

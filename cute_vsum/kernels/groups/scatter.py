@@ -9,7 +9,7 @@ from cute_vsum.kernels.accumulate import superaccumulator, terms
 from cute_vsum.kernels.finish import epilogue
 from cute_vsum.kernels.finish import superaccumulator as finish_superaccumulator
 from cute_vsum.kernels.finish.epilogue import Target, target_of
-from cute_vsum.kernels.groups import operands, table
+from cute_vsum.kernels.groups import initial, operands, table
 from cute_vsum.kernels.groups.operands import Operands
 from cute_vsum.kernels.groups.table import Table, Used
 from cute_vsum.kernels.load import axes
@@ -93,6 +93,8 @@ def scatter_kernel(spec: Constexpr[KernelSpec], job: Scatter, first: Int64, end:
             has_group = vector.present & (Uint64(group) < Uint64(job.groups))
             if has_group & (Uint64(output) < Uint64(job.totals.pitch)):
                 used = _add_channels(spec, job.totals, cache, Int32(output), vector, used)
+        if cutlass.const_expr(spec.skips_empty):
+            _note_names(job, column, batch)
         row += Int64(job.splits * spec.loads * job.slots)
     table.flush_cache(spec, job.totals, cache, used)
     control.fail_unless(is_sound, BAD_INDEX)
@@ -113,9 +115,12 @@ def round_table_kernel(spec: Constexpr[KernelSpec], job: Scatter, target: Target
     own = _own_output(spec)
     place = axes.index_type(spec)(job.first_output + Int64(own))
     group, column = divide_with_remainder(place, job.padded_width)
-    if (own < job.totals.pitch) & (column < job.operands.vectors):
+    is_wanted = (own < job.totals.pitch) & (column < job.operands.vectors)
+    if cutlass.const_expr(spec.skips_empty):
+        is_wanted = table.is_named(job.totals, Int64(group), is_wanted)
+    if is_wanted:
         output = operands.column_at(job.operands, column)[1] + Int64(group) * job.operands.group_stride
-        epilogue.store(spec, _results(spec, job.totals, own, target), target, output)
+        epilogue.store(spec, _results(spec, job.totals, own, target, output), target, output)
 
 
 def _describe(spec: KernelSpec, given: Arguments) -> tuple[Scatter, Int64]:
@@ -129,7 +134,9 @@ def _describe(spec: KernelSpec, given: Arguments) -> tuple[Scatter, Int64]:
     splits = cutlass.max(cutlass.min(ceil_div(rows, slots * spec.loads), given.tile.blocks // tiles), 1)
     spare_planes = Int32(rows > planes(spec).rows) * SPARE_PLANES
     window = Int32(sizes.first_plane), Int32(sizes.end_plane)
-    totals = Table(sizes.table, Int32(sizes.outputs), spare_planes, *window, Boolean(False))
+    totals = Table(
+        sizes.table, Int32(sizes.outputs), spare_planes, *window, Int32(sizes.name_words), Boolean(False)
+    )
     deal = divisor_of(sizes.padded_width), divisor_of(lanes), divisor_of(tiles), Int32(slots), Int32(splits)
     return Scatter(described, sizes.groups, totals, sizes.first_output, *deal), rows
 
@@ -159,15 +166,26 @@ def _add_channels(
     return used
 
 
+def _note_names(job: Scatter, column: Any, batch: list[tuple[Int64, Vector]]) -> None:
+    groups = [group for group, _ in batch]
+    table.note_names(
+        job.totals, groups, [(column == 0) & (Uint64(own) < Uint64(job.groups)) for own in groups]
+    )
+
+
 def _own_output(spec: KernelSpec) -> Int32:
     return cute.arch.block_idx()[0] * spec.max_threads + cute.arch.thread_idx()[0]
 
 
-def _results(spec: KernelSpec, totals: Table, own: Int32, target: Target) -> list[epilogue.Result]:
+def _results(
+    spec: KernelSpec, totals: Table, own: Int32, target: Target, place: Int64
+) -> list[epilogue.Result]:
     outputs = [own + channel * totals.pitch for channel in range(spec.problem.channels)]
     if not spec.has_cells:
         return [epilogue.result_of(spec, [table.read_integer(spec, totals, own) for own in outputs], target)]
     cells = superaccumulator.allocate(spec) + cute.arch.thread_idx()[0]
     for channel, output in enumerate(outputs):
         table.read_limbs(spec, totals, output, cells + channel * spec.channel_words * spec.max_threads)
+    if spec.problem.has_initial:
+        initial.added(spec, superaccumulator.Column(cells, ()), target, place)
     return finish_superaccumulator.results(spec, cells, target)

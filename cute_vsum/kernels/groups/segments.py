@@ -13,7 +13,7 @@ from cute_vsum.kernels.accumulate import registers
 from cute_vsum.kernels.accumulation import accumulation
 from cute_vsum.kernels.finish import epilogue, repair
 from cute_vsum.kernels.finish.epilogue import Target, target_of
-from cute_vsum.kernels.groups import operands, stretch
+from cute_vsum.kernels.groups import initial, operands, stretch
 from cute_vsum.kernels.groups.stretch import Team, Tree
 from cute_vsum.kernels.load import axes
 from cute_vsum.kernels.primitives import control
@@ -32,7 +32,7 @@ FEW_REPAIR_NODES = 7
 class Deal(NamedTuple):
     """How tasks are dealt to warps, and a warp to its task. `plan.grids.SegmentTile` explains the fields."""
 
-    groups: Any  # Int32 or Int64, as is the next
+    groups: Any  # or entries of sparse offsets. Int32 or Int64, as is the next
     tasks: Any
     tiles: Divisor  # of columns
     log_lanes: Int32
@@ -99,7 +99,7 @@ def _describe(spec: KernelSpec, given: Arguments) -> tuple[Tree, Deal]:
     index, tile = axes.index_type(spec), given.tile
     tiles = divisor_of(ceil_div(Int64(described.vectors), Int64(1) << tile.log_lanes))
     levels = Int32(0), Int32(tile.log_leaf), Int32(tile.log_fan)
-    tree = Tree(described, index(rows), sizes.order, sizes.nodes, *levels)
+    tree = Tree(described, index(rows), sizes.order, Int32(sizes.row_bits), sizes.marks, sizes.nodes, *levels)
     team = Int32(tile.log_lanes), Int32(tile.log_members), Int32(tile.short_rows)
     return tree, Deal(index(sizes.groups), index(0), tiles, *team, sizes.follows_sort != 0)
 
@@ -210,23 +210,30 @@ def _sum_group(
     """Take a group with its first row and its end. Return the lanes for which it is too long."""
     group, begin, end = rows
     team, exists, output = _team(tree, deal, tile, log_members)
-    output += Int64(group) * tree.operands.group_stride
     is_wanted = exists & (group < deal.groups)
+    if cutlass.const_expr(spec.skips_empty):
+        is_wanted &= begin < end
+    output += _group_at(spec, tree, group, is_wanted) * tree.operands.group_stride
+    bit = (Int64(group) * Int64(tree.operands.vectors) + Int64(team.column)) * spec.width
     if cutlass.const_expr(spec.is_repair):
-        is_wanted = epilogue.is_marked(spec, epilogue.peek(spec, target, output, is_wanted))
+        is_wanted = _is_marked(spec, tree, target, output, bit, is_wanted)
     is_long = is_wanted & (end - begin > end.dtype(deal.short_rows))
     is_long &= team.members * team.nearest < WARP_THREADS
     is_wanted &= cutlass.not_(is_long)
-    target = target._replace(count=Float64(end - begin))
-    if cutlass.const_expr(spec.is_thin and not (spec.has_cells or spec.problem.sums_divisor)):
+    target = target._replace(count=Float64(end - begin + int(spec.problem.has_initial)))
+    if cutlass.const_expr(spec.problem.has_initial):
+        initial.prefetch(spec, target, output, is_wanted)
+    if cutlass.const_expr(
+        spec.is_thin and not (spec.skips_empty or spec.has_cells or spec.problem.sums_divisor)
+    ):
         # Where most groups are empty, this is most of the work.
         if is_wanted & (begin == end) & (team.member == 0):
-            _deliver(spec, registers.start(spec), target, output, tree.operands.output_item_stride)
+            _deliver(spec, tree, registers.start(spec), target, output, bit)
         is_wanted &= begin < end
     if cute.arch.vote_any_sync(is_wanted):
         state = stretch.team_total(spec, tree, team, begin, where(is_wanted, end, begin))
         if is_wanted & (team.member == 0):
-            _deliver(spec, state, target, output, tree.operands.output_item_stride)
+            _deliver(spec, tree, state, target, output, bit)
     return Uint32(cute.arch.vote_ballot_sync(is_long))
 
 
@@ -237,5 +244,25 @@ def _rows_of(spec: KernelSpec, tree: Tree, deal: Deal, group: Any, is_sound: Boo
     return *(where(is_sound, tree.rows.dtype(offset), 0) for offset in (begin, end)), is_sound
 
 
-def _deliver(spec: KernelSpec, state: Any, target: Target, output: Int64, stride: Int64) -> None:
-    epilogue.store(spec, accumulation(spec).results(spec, state, target), target, output, stride)
+def _group_at(spec: KernelSpec, tree: Tree, entry: Any, present: Boolean) -> Int64:
+    """Return the group that an entry of the offsets stands for."""
+    if not spec.is_sparse:
+        return Int64(entry)
+    return (operands.load_word(tree.order, entry, present) >> Int64(tree.row_bits)) - 1
+
+
+def _is_marked(
+    spec: KernelSpec, tree: Tree, target: Target, output: Int64, bit: Int64, present: Boolean
+) -> Boolean:
+    if spec.problem.has_initial:
+        return initial.is_marked(tree.marks, bit, present)
+    return epilogue.is_marked(spec, epilogue.peek(spec, target, output, present))
+
+
+def _deliver(spec: KernelSpec, tree: Tree, state: Any, target: Target, output: Int64, bit: Int64) -> None:
+    stride, results_of = tree.operands.output_item_stride, accumulation(spec).results
+    if spec.problem.has_initial:
+        results = results_of(spec, initial.added(spec, state, target, output, stride), target)
+        initial.store_or_mark(spec, results, target, output, stride, tree.marks, bit)
+    else:
+        epilogue.store(spec, results_of(spec, state, target), target, output, stride)

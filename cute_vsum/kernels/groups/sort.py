@@ -1,191 +1,282 @@
-"""A stable counting sort of an index, in one launch where a radix sort takes ten.
+"""A stable radix sort of an index, over only the bits that its keys have. `plan.sort` has the terms.
 
-Each block owns a range of *buckets* and reads the whole index twice, so no block needs another. Bucket 0
-is the rows of no group, bucket g + 1 is group g, and the last takes every index that is out of range.
-
-That is quick only for a short index. But it can be left to the GPU to decide whether to run it, so it also
-mends the kept sort of any index that no longer matches a copy of its buckets.
+It is one launch, in phases: each pass counts one digit of the words and then places them, and the last phase
+finds the offsets. A sort that was kept is first compared with its index, and the launch then returns at once
+unless they differ.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cutlass
-from cutlass import Boolean, Constexpr, Int32, Int64, Uint32, cute
+from cutlass import Boolean, Constexpr, Int32, Int64, cute
 
 from cute_vsum.ir.dtypes import TYPES
 from cute_vsum.kernels.finish import repair
-from cute_vsum.kernels.groups import operands
-from cute_vsum.kernels.primitives import control, memory
+from cute_vsum.kernels.groups import operands, ranks
+from cute_vsum.kernels.groups.ranks import Digit, Stage
+from cute_vsum.kernels.primitives import control, memory, tasks
 from cute_vsum.kernels.primitives.arithmetic import where
 from cute_vsum.kernels.start import start
 from cute_vsum.plan.arguments import Arguments
 from cute_vsum.plan.grids import ceil_div
-from cute_vsum.plan.sort import SORT_BLOCK_BUCKETS
-from cute_vsum.plan.spec import WARP_THREADS, KernelSpec
+from cute_vsum.plan.sort import DIGIT_BITS, DIGITS, MOST_RUNS, RUN_SHARES
+from cute_vsum.plan.spec import FIRST_PARTIAL_WORD, STALE_SORT_WORD, WARP_THREADS, KernelSpec
 
-COPY_THREADS, COPY_LOADS = 256, 4
+COMPARE_THREADS, COMPARE_LOADS = 256, 4
+SEARCHES = 4  # that a thread makes side by side
+
+
+class Index(NamedTuple):
+    address: Int64
+    stride: Int64  # in bytes
+    rows: Int32
+    groups: Int64
+    copy: Int64  # of the keys that were sorted; null unless the sort is kept
 
 
 class Sort(NamedTuple):
-    index: Int64
-    stride: Int64  # in bytes
-    order: Int64
+    source: Index
+    words: Int64
+    scratch: Int64
     offsets: Int64
-    rows: Int32
-    groups: Int32
-    buckets: Int32  # for each block
-    share: Int32  # rows for each warp
+    workspace: Int64  # holds each pass's counts for each run
+    entries: Int32  # of the offsets, before the last
+    is_sparse: Boolean
+    row_bits: Int32
+    digit_bits: Int32
+    passes: Int32
+    shares: Int32
+    share_rows: Int32
+    searches: Int32  # the tasks that find the offsets
+    first_span: Int32
 
 
-class Tally(NamedTuple):
-    """Shared memory."""
-
-    counts: cute.Pointer  # for each warp and bucket; then where the warp's next row goes within the bucket
-    starts: cute.Pointer  # of each bucket
-    subtotals: cute.Pointer  # the rows of earlier blocks' buckets, then of each 32 of this block's
-
-
+@cute.jit
 def launch_sort(spec: KernelSpec, given: Arguments) -> None:
-    sizes, workspace, stream = given.sizes, given.workspace, given.stream
-    buckets = cutlass.min(ceil_div(sizes.groups + 2, given.tile.blocks), SORT_BLOCK_BUCKETS)
-    share = ceil_div(sizes.rows, spec.max_threads) * WARP_THREADS
-    index = given.data.operands[0], sizes.label_stride * TYPES[spec.labels].size
-    job = Sort(*index, given.data.out, sizes.offsets, *map(Int32, (sizes.rows, sizes.groups, buckets, share)))
-    if spec.program != "short_sort":
-        copiers = cutlass.max(ceil_div(sizes.rows, COPY_THREADS * COPY_LOADS), 1)
-        start(spec, copy_kernel, (job, sizes.copy, workspace), copiers, COPY_THREADS, stream)
-    if spec.program != "copy_index":
-        blocks = ceil_div(sizes.groups + 2, buckets)
-        start(spec, sort_kernel, (job, workspace), blocks, spec.max_threads, stream, spec.is_repair)
+    job, was_kept = _describe(spec, given), given.sizes.was_kept != 0
+    if was_kept:
+        blocks = cutlass.max(ceil_div(job.source.rows, COMPARE_THREADS * COMPARE_LOADS), 1)
+        start(spec, compare_kernel, (job.source, job.workspace), blocks, COMPARE_THREADS, given.stream)
+    start(
+        spec,
+        sort_kernel,
+        (job, was_kept),
+        cutlass.max(job.shares, job.searches),
+        DIGITS,
+        given.stream,
+        was_kept,
+    )
 
 
 @cute.kernel
-def copy_kernel(spec: Constexpr[KernelSpec], job: Sort, copy: Int64, workspace: Int64) -> None:
-    if cutlass.const_expr(spec.is_repair):
-        control.let_next_launch_start(spec.arch)
-    first = cute.arch.block_idx()[0] * (COPY_THREADS * COPY_LOADS) + cute.arch.thread_idx()[0]
-    rows = [first + load * COPY_THREADS for load in range(COPY_LOADS)]
-    before = [
-        memory.load_words(copy + 4 * Int64(row), 4, Boolean(spec.is_repair) & (row < job.rows), False)[0]
-        for row in rows
-    ]
-    buckets = _buckets_of(spec, job, rows, job.rows)
-    for load in cutlass.range_constexpr(COPY_LOADS):
-        if (rows[load] < job.rows) & (Boolean(not spec.is_repair) | (buckets[load] != Int32(before[load]))):
-            memory.pointer(Int32, copy)[rows[load]] = buckets[load]
-            repair.ask(workspace, Boolean(spec.is_repair))
+def compare_kernel(spec: Constexpr[KernelSpec], index: Index, workspace: Int64) -> None:
+    control.let_next_launch_start(spec.arch)
+    first = cute.arch.block_idx()[0] * (COMPARE_THREADS * COMPARE_LOADS) + cute.arch.thread_idx()[0]
+    rows = [first + load * COMPARE_THREADS for load in range(COMPARE_LOADS)]
+    repair.ask(workspace, _differs(spec, index, rows), STALE_SORT_WORD)
 
 
 @cute.kernel
-def sort_kernel(spec: Constexpr[KernelSpec], job: Sort, workspace: Int64) -> None:
-    if cutlass.const_expr(spec.is_repair):
-        control.wait_for_earlier_launch(spec.arch)
-        if repair.is_asked(workspace):
-            _sort(spec, job)
-            repair.close(workspace, Boolean(True))
-    else:
-        _sort(spec, job)
+def sort_kernel(spec: Constexpr[KernelSpec], job: Sort, was_kept: Boolean) -> None:
+    control.wait_for_earlier_launch(spec.arch)
+    if was_kept:
+        control.exit_if(cutlass.not_(repair.is_asked(job.workspace, STALE_SORT_WORD)))
+    stage, cell = ranks.allocate(spec), memory.shared_array(Int32, 1)
+    last = 2 * job.passes * job.shares
+    end = last + job.searches
+    task = tasks.claim(job.workspace, cell, False, job.shares, last, end)
+    while task < end:
+        phase = task // job.shares
+        if task >= last:
+            _clear_runs(job, task - last)
+            _find_offsets(job, task - last)
+        elif phase & 1 == 0:
+            _count(spec, job, stage, phase >> 1, task - phase * job.shares)
+        else:
+            _place(spec, job, stage, phase >> 1, task - phase * job.shares)
+        task = tasks.claim(job.workspace, cell, True, job.shares, last, end)
+    tasks.close(job.workspace)
 
 
-@cute.jit
-def _sort(spec: KernelSpec, job: Sort) -> None:
-    thread, warps = cute.arch.thread_idx()[0], spec.max_threads // WARP_THREADS
-    sizes = warps * SORT_BLOCK_BUCKETS, SORT_BLOCK_BUCKETS, 1 + SORT_BLOCK_BUCKETS // WARP_THREADS
-    tally = Tally(*[memory.shared_array(Int32, size) for size in sizes])
-    for cell in cutlass.range(thread, warps * job.buckets, spec.max_threads):
-        tally.counts[cell] = Int32(0)
-    if thread == 0:
-        tally.subtotals[0] = Int32(0)
-    cute.arch.sync_threads()
-    earlier = _inclusive_scan(_for_own_rows(spec, _count, job, tally))
-    if cute.arch.lane_idx() == WARP_THREADS - 1:
-        memory.add_in_block(tally.subtotals, earlier)
-    cute.arch.sync_threads()
-    _find_starts(spec, job, tally)
-    _for_own_rows(spec, _place, job, tally)
+def _describe(spec: KernelSpec, given: Arguments) -> Sort:
+    sizes, most_blocks = given.sizes, given.tile.blocks
+    stride = sizes.label_stride * TYPES[spec.labels].size
+    index = Index(given.data.operands[0], stride, Int32(sizes.rows), sizes.groups, sizes.copy)
+    passes, tiles = ceil_div(sizes.key_bits, DIGIT_BITS), ceil_div(sizes.rows + 1, DIGITS * spec.loads)
+    share_tiles, entries = ceil_div(tiles, most_blocks), where(sizes.is_sparse != 0, sizes.rows, sizes.groups)
+    bits = sizes.row_bits, ceil_div(sizes.key_bits, passes), passes
+    shares = ceil_div(tiles, share_tiles), share_tiles * (DIGITS * spec.loads)
+    searches = cutlass.min(ceil_div(entries + 1, DIGITS), most_blocks)
+    arrays = given.data.out, sizes.scratch, sizes.offsets, given.workspace
+    counts = map(Int32, (*bits, *shares, searches, sizes.first_span))
+    return Sort(index, *arrays, Int32(entries), sizes.is_sparse != 0, *counts)
 
 
-@cute.jit
-def _for_own_rows(spec: KernelSpec, visit: Any, job: Sort, tally: Tally) -> Int32:
-    """Visit this warp's rows in order, and return how many of the thread's belong to earlier blocks."""
-    warp, earlier = cute.arch.warp_idx(), Int32(0)
-    own = tally._replace(counts=tally.counts + warp * job.buckets)
-    end = cutlass.min((warp + 1) * job.share, job.rows)
-    for first in cutlass.range(warp * job.share, end, spec.loads * WARP_THREADS, unroll=1):
-        earlier += _visit_batch(spec, visit, job, own, first + cute.arch.lane_idx(), end)
-    return earlier
-
-
-def _visit_batch(spec: KernelSpec, visit: Any, job: Sort, tally: Tally, first: Int32, end: Int32) -> Int32:
-    rows = [first + load * WARP_THREADS for load in range(spec.loads)]
-    earlier = Int32(0)
-    for row, any_bucket in zip(rows, _buckets_of(spec, job, rows, end), strict=True):
-        bucket = any_bucket - _first_bucket(job)
-        visit(job, tally, row, bucket, (row < end) & (Uint32(bucket) < Uint32(job.buckets)))
-        earlier += Int32((row < end) & (bucket < 0))
-    return earlier
-
-
-def _buckets_of(spec: KernelSpec, job: Sort, rows: list[Int32], end: Int32) -> list[Int32]:
-    labels = [operands.load_label(spec, job.index, job.stride, row, row < end) for row in rows]
+def _keys_of(spec: KernelSpec, index: Index, rows: list[Int32]) -> list[Int64]:
+    labels = [operands.load_label(spec, index.address, index.stride, row, row < index.rows) for row in rows]
     cute.arch.sync_warp()  # as in `vectors.add_batch`
-    groups = labels[0].dtype(job.groups)
-    named = (operands.group_of(spec, label, groups) for label in labels)
-    return [Int32(cutlass.min(cutlass.max(group, -1), groups)) + 1 for group in named]
+    named = (operands.group_of(spec, Int64(label), index.groups) for label in labels)
+    return [cutlass.min(cutlass.max(group, -1), index.groups) + 1 for group in named]
 
 
-def _first_bucket(job: Sort) -> Int32:
-    return cute.arch.block_idx()[0] * job.buckets
+def _differs(spec: KernelSpec, index: Index, rows: list[Int32]) -> Boolean:
+    copies = [_load_int32(index.copy, row, row < index.rows) for row in rows]
+    differs = Boolean(False)
+    for row, key, copy in zip(rows, _keys_of(spec, index, rows), copies, strict=True):
+        differs |= (row < index.rows) & (Int32(key) != copy)
+    return differs
+
+
+def _load_int32(array: Int64, position: Int32, present: Boolean) -> Int32:
+    return Int32(memory.load_words(array + 4 * Int64(position), 4, present, False)[0])
+
+
+def _before_pass(job: Sort, turn: Int32) -> Int64:
+    """The words go to and fro, and end in their own array."""
+    return where((job.passes - turn) & 1 == 0, job.words, job.scratch)
+
+
+def _digit(job: Sort, turn: Int32) -> Digit:
+    return Digit(job.row_bits + turn * job.digit_bits, (Int32(1) << job.digit_bits) - 1)
+
+
+def _share_counts(job: Sort) -> Int64:
+    return job.scratch + 8 * Int64(job.source.rows)
+
+
+def _run_counts(job: Sort, turn: Int32) -> Int64:
+    return job.workspace + 8 * FIRST_PARTIAL_WORD + Int64(turn * (4 * MOST_RUNS * DIGITS))
 
 
 @cute.jit
-def _count(job: Sort, tally: Tally, row: Int32, bucket: Int32, is_own: Boolean) -> None:
-    if is_own:
-        memory.add_in_block(tally.counts + bucket, Int32(1))
-
-
-@cute.jit
-def _place(job: Sort, tally: Tally, row: Int32, bucket: Int32, is_own: Boolean) -> None:
-    if cute.arch.vote_any_sync(is_own):
-        peers = control.lanes_like(where(is_own, bucket, -1))
-        rank, lane = Int32(0), Uint32(cute.arch.lane_idx())
-        if is_own:
-            rank = tally.counts[bucket] + Int32(cute.arch.popc(peers & ((Uint32(1) << lane) - 1)))
-            memory.pointer(Int64, job.order)[tally.starts[bucket] + rank] = Int64(row)
-        cute.arch.sync_warp()
-        if is_own & (peers >> lane == 1):
-            tally.counts[bucket] = rank + 1
-        cute.arch.sync_warp()
-
-
-@cute.jit
-def _find_starts(spec: KernelSpec, job: Sort, tally: Tally) -> None:
-    """A thread for each bucket. Every thread of the block must call this."""
-    bucket, warp, rows = cute.arch.thread_idx()[0], cute.arch.warp_idx(), Int32(0)
-    is_bucket = bucket < job.buckets
-    if is_bucket:
-        for other in cutlass.range(spec.max_threads // WARP_THREADS, unroll=8):
-            cell = tally.counts + (other * job.buckets + bucket)
-            count = cell[0]
-            cell[0] = rows
-            rows += count
-    end = _inclusive_scan(rows)
-    if is_bucket & (cute.arch.lane_idx() == WARP_THREADS - 1):
-        tally.subtotals[warp + 1] = end
+def _count(spec: KernelSpec, job: Sort, stage: Stage, turn: Int32, share: Int32) -> None:
+    thread, end = cute.arch.thread_idx()[0], cutlass.min((share + 1) * job.share_rows, job.source.rows)
+    stage.counts[thread] = Int32(0)
     cute.arch.sync_threads()
-    if is_bucket:
-        for other in cutlass.range(warp + 1):
-            end += tally.subtotals[other]
-        tally.starts[bucket] = end - rows
-        if _first_bucket(job) + bucket <= job.groups:
-            memory.pointer(Int32, job.offsets)[_first_bucket(job) + bucket] = end
+    for first in cutlass.range(share * job.share_rows, end, DIGITS * spec.loads, unroll=1):
+        if turn == 0:
+            _count_tile(spec, job, stage, turn, first + thread, True)
+        else:
+            _count_tile(spec, job, stage, turn, first + thread, False)
     cute.arch.sync_threads()
+    count = stage.counts[thread]
+    memory.pointer(Int32, _share_counts(job))[share * DIGITS + thread] = count
+    if count != 0:
+        run = memory.pointer(Int32, _run_counts(job, turn)) + (share // RUN_SHARES * DIGITS + thread)
+        memory.add_atomically(run, count)
 
 
-def _inclusive_scan(value: Int32) -> Int32:
-    """Add the values of all lanes up to this one."""
-    lane = cute.arch.lane_idx()
-    for distance in (1, 2, 4, 8, 16):
-        below = cute.arch.shuffle_sync(value, (lane - distance) & (WARP_THREADS - 1))
-        value += where(lane >= distance, below, 0)
-    return value
+def _count_tile(
+    spec: KernelSpec, job: Sort, stage: Stage, turn: Int32, first: Int32, is_first_pass: bool
+) -> None:
+    """The first pass also makes the words."""
+    rows, array = [first + load * DIGITS for load in range(spec.loads)], _before_pass(job, turn)
+    if is_first_pass:
+        keys = _keys_of(spec, job.source, rows)
+        words = [(key << Int64(job.row_bits)) | Int64(row) for key, row in zip(keys, rows, strict=True)]
+        for row, key, word in zip(rows, keys, words, strict=True):
+            memory.store_if(row < job.source.rows, memory.pointer(Int64, array) + row, word)
+            is_copied = (row < job.source.rows) & (job.source.copy != 0)
+            memory.store_if(is_copied, memory.pointer(Int32, job.source.copy) + row, Int32(key))
+    else:
+        words = [operands.load_word(array, row, row < job.source.rows) for row in rows]
+        cute.arch.sync_warp()
+    for row, word in zip(rows, words, strict=True):
+        _count_if(row < job.source.rows, stage.counts + ranks.digit_of(word, _digit(job, turn)))
+
+
+@cute.jit
+def _count_if(wanted: Boolean, cell: cute.Pointer) -> None:
+    if wanted:
+        memory.add_in_block(cell, Int32(1))
+
+
+@cute.jit
+def _place(spec: KernelSpec, job: Sort, stage: Stage, turn: Int32, share: Int32) -> None:
+    """Each thread keeps the position that the next word with its digit goes to."""
+    total, earlier = _counts_of_own_digit(job, turn, share)
+    position = ranks.exclusive_sum(stage, total) + earlier
+    end = cutlass.min((share + 1) * job.share_rows, job.source.rows)
+    for first in cutlass.range(share * job.share_rows, end, DIGITS * spec.loads, unroll=1):
+        position = _place_tile(spec, job, stage, turn, first, position)
+
+
+def _counts_of_own_digit(job: Sort, turn: Int32, share: Int32) -> tuple[Int32, Int32]:
+    """Return its count in all shares, and in those before this one."""
+    thread, own_run = cute.arch.thread_idx()[0], share // RUN_SHARES
+    runs = [
+        _load_int32(_run_counts(job, turn), run * DIGITS + thread, run * RUN_SHARES < job.shares)
+        for run in range(MOST_RUNS)
+    ]
+    beside = [own_run * RUN_SHARES + step for step in range(RUN_SHARES - 1)]
+    earlier = [_load_int32(_share_counts(job), other * DIGITS + thread, other < share) for other in beside]
+    earlier += [where(run < own_run, count, 0) for run, count in enumerate(runs)]
+    return sum(runs, Int32(0)), sum(earlier, Int32(0))
+
+
+def _place_tile(
+    spec: KernelSpec, job: Sort, stage: Stage, turn: Int32, first: Int32, position: Int32
+) -> Int32:
+    """The tile is sorted in shared memory first, so that neighbouring threads write neighbouring words."""
+    thread, digit, left = cute.arch.thread_idx()[0], _digit(job, turn), job.source.rows - first
+    own = (thread & -WARP_THREADS) * spec.loads + (thread & (WARP_THREADS - 1))
+    places = [own + load * WARP_THREADS for load in range(spec.loads)]
+    words = [operands.load_word(_before_pass(job, turn), first + place, place < left) for place in places]
+    words = [where(place < left, word, -1) for place, word in zip(places, words, strict=True)]  # to go last
+    position = ranks.sort_tile(spec, stage, digit, words, position)
+    target = memory.pointer(Int64, _before_pass(job, turn + 1))
+    for place in (thread + load * DIGITS for load in range(spec.loads)):
+        word = stage.words[place]
+        memory.store_if(place < left, target + (stage.shifts[ranks.digit_of(word, digit)] + place), word)
+    return position
+
+
+@cute.jit
+def _clear_runs(job: Sort, search: Int32) -> None:
+    runs = ceil_div(job.shares, RUN_SHARES)
+    for row in cutlass.range(search, job.passes * runs, job.searches, unroll=1):
+        turn = row // runs
+        counts = memory.pointer(Int32, _run_counts(job, turn))
+        counts[(row - turn * runs) * DIGITS + cute.arch.thread_idx()[0]] = Int32(0)
+
+
+@cute.jit
+def _find_offsets(job: Sort, search: Int32) -> None:
+    """Make a binary search for each entry."""
+    step = job.searches * DIGITS
+    for first in cutlass.range(search * DIGITS, job.entries + 1, step * SEARCHES, unroll=1):
+        entries = [first + cute.arch.thread_idx()[0] + load * step for load in range(SEARCHES)]
+        sought = _least_words(job, entries)
+        found, span = tuple([Int32(0) for _ in entries]), job.first_span
+        while span > 0:
+            found = _step_on(job, entries, sought, found, span)
+            span >>= 1
+        for load in cutlass.range_constexpr(SEARCHES):
+            cell = memory.pointer(Int32, job.offsets) + entries[load]
+            memory.store_if(entries[load] <= job.entries, cell, found[load])
+
+
+def _least_words(job: Sort, entries: list[Int32]) -> list[Int64]:
+    """Return the least word that each entry's group could have. The last entry's is out of range."""
+    shift = Int64(job.row_bits)
+    words = [operands.load_word(job.words, entry, job.is_sparse & (entry < job.entries)) for entry in entries]
+    keys = (
+        where(
+            entry < job.entries, where(job.is_sparse, word >> shift, Int64(entry) + 1), job.source.groups + 1
+        )
+        for entry, word in zip(entries, words, strict=True)
+    )
+    return [cutlass.max(key, 1) << shift for key in keys]
+
+
+def _step_on(
+    job: Sort, entries: list[Int32], sought: list[Int64], found: tuple[Int32, ...], span: Int32
+) -> tuple[Int32, ...]:
+    """Pass over the next `span` words in each search in which they are all less than the one sought."""
+    fits = [
+        (entry <= job.entries) & (span <= job.source.rows - at)
+        for entry, at in zip(entries, found, strict=True)
+    ]
+    lasts = [operands.load_word(job.words, at + span - 1, fit) for at, fit in zip(found, fits, strict=True)]
+    searches = zip(found, fits, lasts, sought, strict=True)
+    return tuple(where(fit & (last < least), at + span, at) for at, fit, last, least in searches)

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64, Uint32, cute
 
 from cute_vsum.kernels.accumulate import nodes, superaccumulator
 from cute_vsum.kernels.accumulation import accumulation
@@ -21,7 +21,9 @@ class Tree(NamedTuple):
 
     operands: Operands
     rows: Any  # Int32 or Int64
-    order: Int64  # the row at each position, if they were sorted
+    order: Int64  # the words of their sort, if they have one
+    row_bits: Int32  # of those words
+    marks: Int64  # for `initial`
     nodes: Int64
     levels: Int32  # that are ready
     log_leaf: Int32
@@ -118,10 +120,12 @@ def _add_rows(spec: KernelSpec, state: Any, tree: Tree, team: Team, first: Any, 
 def _read_batch(spec: KernelSpec, tree: Tree, team: Team, position: Any, left: Int32) -> list[Vector]:
     strides = tree.operands.row_strides
     present = [load * team.members < left for load in range(spec.loads)]
-    if spec.mapping == "sorted":  # a row's number is the low half of its word
+    if spec.mapping == "sorted":  # a row's number is in the low half of its word
         first = tree.order + 8 * Int64(position)
         words = [first + Int64(8 * load * team.members) for load in range(spec.loads)]
         rows = [memory.load_words(word, 4, flag, False)[0] for word, flag in zip(words, present, strict=True)]
+        if spec.wide:  # the key may reach into that half
+            rows = [row & Uint32((Int64(1) << Int64(tree.row_bits)) - 1) for row in rows]
         places = [axes.plus(team.addresses, axes.times(row, strides)) for row in rows]
     else:
         places = [axes.plus(team.addresses, axes.times(position, strides))]

@@ -9,7 +9,7 @@ from operator import mul
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
+from cutlass import Boolean, Float32, Int32, Int64, Uint8, Uint32, cute
 
 from cute_vsum.ir import Product
 from cute_vsum.kernels.accumulate import superaccumulator
@@ -32,6 +32,7 @@ class Table(NamedTuple):
     spare_planes: Int32  # for carries, above the highest that was added to
     first_plane: Int32  # of the window
     end_plane: Int32
+    name_words: Int32
     is_second_round: Boolean
 
 
@@ -61,7 +62,7 @@ def clear(spec: KernelSpec, totals: Table) -> None:
         _clear_planes(spec, totals, first, totals.first_plane)
         _clear_planes(spec, totals, totals.end_plane, end)
     else:
-        _clear_words(spec, totals, Int32(-table.HEADER_WORDS), Int32(0))
+        _clear_words(spec, totals, -table.HEADER_WORDS - totals.name_words, Int32(0))
         _clear_planes(spec, totals, totals.first_plane, totals.end_plane)
 
 
@@ -111,6 +112,17 @@ def pass_carries(spec: KernelSpec, totals: Table, output: Int32) -> None:
         word[0] = total - (carry << spacing)
 
 
+def note_names(totals: Table, groups: list[Int64], present: list[Boolean]) -> None:
+    """A cached look spares a popular group's byte a store from each of its rows."""
+    known = [is_named(totals, group, flag) for group, flag in zip(groups, present, strict=True)]
+    for group, flag, is_known in zip(groups, present, known, strict=True):
+        memory.store_if(flag & cutlass.not_(is_known), memory.pointer(Uint8, _name(totals, group)), Uint8(1))
+
+
+def is_named(totals: Table, group: Int64, present: Boolean) -> Boolean:
+    return memory.load_words(_name(totals, group), 1, present, False)[0] != 0
+
+
 def read_integer(spec: KernelSpec, totals: Table, output: Int32) -> Int64:
     return _words(totals)[_place(spec, totals, output, Int32(0))]
 
@@ -132,6 +144,10 @@ def read_limbs(spec: KernelSpec, totals: Table, output: Int32, cells: cute.Point
         cell, shift = cells + (position >> 5) * spec.max_threads, Int64(position & (LIMB_BITS - 1))
         cell[0] = cell[0] + (low << shift)
         cell[spec.max_threads] = cell[spec.max_threads] + (high << shift)  # the top limb has nothing above it
+
+
+def _name(totals: Table, group: Int64) -> Int64:
+    return totals.address - 1 - group
 
 
 def _header(totals: Table) -> cute.Pointer:

@@ -1,7 +1,7 @@
 """Votes, exits, the overlap of launches, and a hint to the compiler."""
 
 import cutlass
-from cutlass import Boolean, Int32, Uint32, cute
+from cutlass import Boolean, Int32, cute
 
 
 def block_any(condition: Boolean) -> Boolean:
@@ -13,13 +13,6 @@ def block_any(condition: Boolean) -> Boolean:
         read_only_args=[Int32(condition)],
     )
     return vote != 0
-
-
-def lanes_like(value: Int32) -> Uint32:
-    """Return a bit for each lane of the warp that has the same value."""
-    return cute.arch.inline_ptx(
-        "match.any.sync.b32 {$w0}, {$r0}, -1;", write_only_types=[Uint32], read_only_args=[value]
-    )
 
 
 def exit_if(condition: Boolean) -> None:

@@ -70,6 +70,19 @@ def store_packed(address: Int64, scalars: list[Any]) -> None:
 
 
 @cute.jit
+def store_if(wanted: Boolean, cell: cute.Pointer, value: Any) -> None:
+    if wanted:
+        cell[0] = value
+
+
+def prefetch(address: Int64, present: Boolean) -> None:
+    cute.arch.inline_ptx(
+        "{ .reg .pred present; setp.ne.b32 present, {$r1}, 0; @present prefetch.global.L2 [{$r0}]; }",
+        read_only_args=[address, Int32(present)],
+    )
+
+
+@cute.jit
 def load_coherent(word: cute.Pointer, present: Boolean, default: Int64) -> Int64:
     """Load a word that another block of this launch may be writing."""
     value = default

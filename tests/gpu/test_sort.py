@@ -1,0 +1,63 @@
+"""Our radix sort, against torch's stable one."""
+
+import random
+
+import pytest
+import torch
+
+import cute_vsum
+from cute_vsum.device import workspace
+from cute_vsum.plan.sort import DIGITS, SORT_LOADS, row_bits
+from cute_vsum.runtime import sorting
+
+pytestmark = pytest.mark.gpu
+
+TILE = DIGITS * SORT_LOADS
+
+
+def assert_sorts(found, index, request):
+    _, groups, negatives, is_sparse = request
+    index = index.long().where((index >= 0) | (negatives != "wrapped"), index.long() + groups)
+    keys, order = index.clamp(-1, groups).sort(stable=True)
+    assert torch.equal(found.order, (keys + 1) << row_bits(groups) | order)
+    sought = (
+        torch.cat([keys.clamp(min=0), keys.new_tensor([groups])]) if is_sparse else torch.arange(groups + 1)
+    )
+    assert torch.equal(found.offsets, torch.searchsorted(keys, sought.cuda(), out_int32=True))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_new_sort_and_a_kept_one(seed):
+    rng = random.Random(seed)
+    rows = rng.choice([0, 1, 2, 31, TILE - 1, TILE, TILE + 1, 70_001, 2**20, 3_000_001])
+    groups = rng.choice([1, 2, 510, 511, 2**18, 5_000_000])
+    negatives, dtype = rng.choice([("skipped", torch.int64), ("wrapped", torch.int32)])
+    request, kept = sorting.Request(rows, groups, negatives, rows > 0 and rng.random() < 0.4), {}
+    index = torch.empty(rows, 2, dtype=dtype, device="cuda")[:, 0]
+    index.random_(-rng.choice([0, 1, groups]), rng.choice([1, groups, groups + 3]))
+    assert_sorts(sorting.sort(index, request), index, request)
+    for changed in (0, 0, 1, rows, 0):
+        index.data[rows - changed :].random_(groups)
+        assert_sorts(sorting.kept_sort(index, request, kept), index, request)
+    assert len(kept) == 1
+    assert not any(buffer.any() for buffer in workspace.buffers())
+
+
+def test_keys_that_reach_into_the_rows_half_of_a_word():
+    size = 2**31 + 5
+    index = torch.tensor([size - 1, 1, size - 1, 2**31 - 1], device="cuda")
+    x = torch.tensor([1, 2, 4, 8], dtype=torch.float16, device="cuda")
+    sums = cute_vsum.reduce(x, by=cute_vsum.Groups.from_index(index, size))
+    assert (sums[index].tolist(), sums.sum().item()) == ([5, 2, 5, 8], 15)
+
+
+def test_sorts_on_many_streams_wait_for_no_block_that_cannot_start():
+    index, request = torch.randint(2**20, (2**22,), device="cuda"), sorting.Request(2**22, 2**20)
+    torch.cuda.synchronize()
+    results = []
+    for stream in [torch.cuda.Stream() for _ in range(8)] * 3:
+        with torch.cuda.stream(stream):
+            results.append(sorting.sort(index, request))
+    torch.cuda.synchronize()
+    for found in results:
+        assert_sorts(found, index, request)
