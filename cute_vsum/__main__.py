@@ -13,9 +13,11 @@ from cute_vsum.device.report import describe
 from cute_vsum.exact_sum import ExactSum
 from cute_vsum.ir.reduction import PRECISIONS
 from cute_vsum.jit import disk, toolchain
+from cute_vsum.overriding import override
 from cute_vsum.runtime.checks import DTYPES
 
 FAST_FLOAT64 = ((8, 0), (9, 0), (10, 0))  # compute capabilities; docs/performance.md has the estimate
+USUAL_WIDTHS = 1, 3, 128
 
 
 def advice(facts: dict[str, str]) -> Iterator[str]:
@@ -64,7 +66,7 @@ def self_check(device: torch.device) -> bool:
 
 
 def fill_cache(device: torch.device) -> None:
-    """Compile every type's dense total, and the commonest other kernels of float32 and bfloat16."""
+    """Compile every type's dense total, and the usual other kernels of float32 and bfloat16."""
     for dtype in tqdm(DTYPES.values(), "compiling"):
         x = torch.ones(2**16, device=device).to(dtype)
         reduce(x)
@@ -76,6 +78,22 @@ def fill_cache(device: torch.device) -> None:
                 function(x)
             norm([x, large])
             ExactSum(device).add(x).result()
+    if hasattr(torch.library, "get_kernel"):
+        with override() as switch:
+            for dtype, width in tqdm(
+                list(product((torch.float32, torch.bfloat16), USUAL_WIDTHS)), "override"
+            ):
+                _usual_sums(torch.ones(2**16, width, dtype=dtype, device=device))
+        switch.uninstall()
+
+
+def _usual_sums(x: torch.Tensor) -> None:
+    """Make the calls of torch that most training steps have."""
+    index = torch.arange(len(x), device=x.device) // 16
+    for rows in (x, x[:1024]):
+        rows.sum(0), rows.sum(1), rows.sum(), rows.mean(), rows.norm(dim=1)
+    torch.zeros_like(x[::16]).index_add_(0, index, x).index_put_((index,), x, accumulate=True)
+    torch.ops.aten.embedding_dense_backward(x, index, len(x) // 16, -1, False)
 
 
 def main() -> int:

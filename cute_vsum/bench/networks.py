@@ -11,6 +11,7 @@ from cute_vsum.bench import data
 GRAPH_WIDTH = 128
 GRAPH_LAYERS = 3
 CLASSES = 16
+ATOMS = 24  # of a molecule
 
 
 class Network(NamedTuple):
@@ -45,6 +46,43 @@ def message_passing(device: torch.device) -> Network:
     return Network(layers, loss)
 
 
+def gcn(device: torch.device) -> Network:
+    from torch_geometric.nn import GCN
+
+    features, edges, classes = _graph(device, False, 50_000, 500_000)
+    module = GCN(GRAPH_WIDTH, GRAPH_WIDTH, GRAPH_LAYERS).to(device)
+    return Network(module, lambda: nn.functional.cross_entropy(module(features, edges), classes))
+
+
+def gin(device: torch.device) -> Network:
+    """It pools the atoms of each molecule."""
+    from torch_geometric.nn import GIN, global_add_pool
+
+    count, molecule, pairs = _molecules(device, 256)
+    bonds = pairs[:, (pairs[0] - pairs[1]).abs() == 1]
+    features = torch.randn(len(molecule), GRAPH_WIDTH, device=device)
+    module = GIN(GRAPH_WIDTH, GRAPH_WIDTH, 5).to(device)
+    return Network(module, lambda: global_add_pool(module(features, bonds), molecule, count).square().mean())
+
+
+def schnet(device: torch.device) -> Network:
+    """It is trained on forces too, so its backward pass is a second derivative."""
+    from torch_geometric.nn import SchNet
+
+    _, molecule, pairs = _molecules(device, 64)
+    elements = 1 + data.even_index(len(molecule), 9, device)
+    places = torch.randn(len(molecule), 3, device=device, requires_grad=True)
+    module = SchNet(interaction_graph=lambda at, _: (pairs, (at[pairs[0]] - at[pairs[1]]).norm(dim=1)))
+    module.to(device)
+
+    def loss() -> Tensor:
+        energies: Tensor = module(elements, places, molecule)
+        (forces,) = torch.autograd.grad(energies.sum(), places, create_graph=True)
+        return energies.square().mean() + forces.square().mean()
+
+    return Network(module, loss)
+
+
 def gpt2(device: torch.device) -> Network:
     from transformers import GPT2Config
 
@@ -69,8 +107,17 @@ def mixture_of_experts(device: torch.device) -> Network:
     return _language_model(config, device)
 
 
-def _graph(device: torch.device, has_hubs: bool) -> tuple[Tensor, Tensor, Tensor]:
-    nodes, edges = (2**17, 2**21) if device.type == "cuda" else (2**7, 2**11)
+def _molecules(device: torch.device, count: int) -> tuple[int, Tensor, Tensor]:
+    """Return their number, each atom's molecule, and every ordered pair of atoms within one."""
+    count = count if device.type == "cuda" else 2
+    molecule = torch.arange(count * ATOMS, device=device) // ATOMS
+    return count, molecule, (molecule == molecule[:, None]).fill_diagonal_(False).nonzero().t().contiguous()
+
+
+def _graph(
+    device: torch.device, has_hubs: bool, nodes: int = 2**17, edges: int = 2**21
+) -> tuple[Tensor, Tensor, Tensor]:
+    nodes, edges = (nodes, edges) if device.type == "cuda" else (2**7, 2**11)
     senders = data.even_index(edges, nodes, device)
     receivers = (data.power_law_index if has_hubs else data.even_index)(edges, nodes, device)
     features = torch.randn(nodes, GRAPH_WIDTH, device=device)

@@ -1,6 +1,7 @@
 """`python -m cute_vsum` and the benchmark, on whichever device there is."""
 
 import json
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -46,6 +47,9 @@ def test_a_filled_cache_spares_the_compiler(tmp_path):
     script = """
 import sys, torch, cute_vsum
 assert cute_vsum.reduce(torch.ones(9, dtype=torch.int16, device="cuda")).item() == 9
+x, index = torch.ones(50_000, 64, device="cuda"), torch.randint(5000, (50_000,), device="cuda")
+with cute_vsum.override(strict=True):
+    assert x.new_zeros(5000, 64).index_add_(0, index, x).sum().item() == x.numel()
 assert "cutlass" not in sys.modules
 """
     assert "AssertionError" in run_python("-c", script, status=1, CUTE_VSUM_CACHE_DIR=tmp_path / "empty")
@@ -72,7 +76,8 @@ def test_benchmark(tmp_path):
 
 
 def test_the_other_suites_check_their_results_without_a_gpu():
-    suites = sorted(set(SUITES) - {"main", "sweep", "cpu"})
+    left_out = {"main", "sweep", "cpu"} | (set() if find_spec("torch_geometric") else {"small"})
+    suites = sorted(set(SUITES) - left_out)
     output = run_python("-m", "cute_vsum.bench", "--suite", *suites, CUDA_VISIBLE_DEVICES="")
     assert {line.split(",")[0] for line in output.splitlines() if "right on the CPU" in line} == set(suites)
 

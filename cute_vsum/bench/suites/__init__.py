@@ -11,6 +11,6 @@ SUITES: dict[str, Callable[[Setting], Iterator[Race]]] = {
     for suite in (
         totals.main, host.host, totals.strategies, totals.dtypes, totals.views, totals.exact, dimensions.dims,
         dimensions.shapes, dimensions.hostile, dimensions.cpu, terms.terms, terms.norms, clipping.clipping,
-        groups.index, groups.offsets, models.models, totals.sweep,
+        groups.index, groups.sizes, groups.changes, groups.offsets, models.models, models.small, totals.sweep,
     )
 }  # fmt: skip

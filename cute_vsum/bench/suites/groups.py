@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -26,6 +27,9 @@ INDEXED = {
     "grid with hubs": (2**24, 1, 2**20, True, torch.float32),
     "histogram": (2**24, 1, 256, False, torch.float32),
 }
+SWEPT_WIDTHS = 1, 3, 8, 16, 32, 128
+SWEPT_COUNTS = 2**16, 2**20, 7_000_000, 10**8  # of rows, and of groups
+MOST_SWEPT_ELEMENTS = 2**30
 # The width, groups and skew of 2**26 float32 elements.
 SEGMENTED = {
     "mean length 8": (1, 2**23, False),
@@ -55,6 +59,28 @@ def index(setting: Setting) -> Iterator[Race]:
         yield _race(name, x, labels, size, 0, calls, _torch_routes(x, labels, size))
 
 
+def sizes(setting: Setting) -> Iterator[Race]:
+    """A random index, with a new `Groups` in each call. Small integers make every contender exact."""
+    for width, rows, size in product(SWEPT_WIDTHS, SWEPT_COUNTS, SWEPT_COUNTS):
+        if max(rows, size) * width > MOST_SWEPT_ELEMENTS:
+            continue
+        name, rows, size = f"{rows:,} x {width} into {size:,}", setting.scaled(rows), setting.scaled(size)
+        x = torch.empty(rows, width, device=setting.device).random_(4).squeeze(1)
+        labels = data.even_index(rows, size, setting.device)
+        calls: Calls = {OURS: partial(_with_new_groups, x, labels, size), **_atomic_routes(x, labels, size)}
+        yield Race(name, [x], ("clean",)).enter(calls, Expected(_index_add(x, labels, size), 0))
+
+
+def changes(setting: Setting) -> Iterator[Race]:
+    """A kept sort whose index is written unseen before each call; and the backward of a weighted sum."""
+    for rows, width, size in ((2**21, 128, 2**17), (2**25, 16, 2**24)):
+        name, rows, size = f"{rows:,} x {width} into {size:,}", setting.scaled(rows), setting.scaled(size)
+        x = torch.empty(rows, width, device=setting.device).random_(4)
+        labels = data.even_index(rows, size, setting.device)
+        yield _rewritten(f"{name}, rewritten", x, labels, size)
+        yield _weighted_backward(f"{name}, weighted, backward", x, labels, size)
+
+
 def offsets(setting: Setting) -> Iterator[Race]:
     """Segments with random ends."""
     flat = data.typical(setting.scaled(2**26), torch.float32, setting.device)
@@ -81,12 +107,40 @@ def _index_add(x: Tensor, labels: Tensor, size: int) -> Tensor:
     return x.new_zeros(size, *x.shape[1:]).index_add_(0, labels, x)
 
 
-def _torch_routes(x: Tensor, labels: Tensor, size: int) -> Calls:
+def _rewritten(name: str, x: Tensor, labels: Tensor, size: int) -> Race:
+    """The first row has zeros, so the result does not depend on its group."""
+    x[0], kept = 0, Groups.from_index(labels, size)
+
+    def after_a_write(is_kept: bool) -> Tensor:
+        labels.data[0].add_(1).remainder_(size)
+        return reduce(x, by=kept) if is_kept else _with_new_groups(x, labels, size)
+
+    calls: Calls = {OURS: partial(after_a_write, True), "new sort": partial(after_a_write, False)}
+    return Race(name, [x], ("clean",)).enter(calls, Expected(_index_add(x, labels, size), 0))
+
+
+def _weighted_backward(name: str, x: Tensor, labels: Tensor, size: int) -> Race:
+    leaves = x.detach().requires_grad_(), x[:, :1].clone().requires_grad_()
+    own = reduce(leaves[0], weights=leaves[1], by=Groups.from_index(labels, size))
+    other, upstream = _index_add(leaves[0] * leaves[1], labels, size), torch.empty_like(own).random_(4)
+
+    def gradient(result: Tensor) -> Tensor:
+        return torch.autograd.grad(result, leaves, upstream, retain_graph=True)[1]
+
+    calls: Calls = {OURS: partial(gradient, own), "index_add_": partial(gradient, other)}
+    return Race(name, [x], ("clean",)).enter(calls, Expected(gradient(other), 0))
+
+
+def _atomic_routes(x: Tensor, labels: Tensor, size: int) -> Calls:
     expanded = labels.view(-1, *[1] * (x.dim() - 1)).expand_as(x)
-    routes: Calls = {
+    return {
         "index_add_": partial(_index_add, x, labels, size),
         "scatter_add_": lambda: x.new_zeros(size, *x.shape[1:]).scatter_add_(0, expanded, x),
     }
+
+
+def _torch_routes(x: Tensor, labels: Tensor, size: int) -> Calls:
+    routes = _atomic_routes(x, labels, size)
     if x.dim() == 1:
         routes["bincount"] = partial(torch.bincount, labels, x, size)
     else:

@@ -1,7 +1,7 @@
 """Whole training steps of unedited models, with the override and without."""
 
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -36,38 +36,56 @@ MODELS = {
     "GPT-2 small": Model("transformers", networks.gpt2, False),
     "mixture of experts": Model("transformers", networks.mixture_of_experts, False),
 }
+SMALL_MODELS = {
+    "GCN": Model("torch_geometric", networks.gcn, True),
+    "GIN": Model("torch_geometric", networks.gin, True),
+    "SchNet": Model("torch_geometric", networks.schnet, True),
+}
+
+Context = Callable[[], AbstractContextManager[Any]]
 
 
 @dataclass
 class StepRace(Race):
     """Each contender has a context, which is entered before its clock starts."""
 
-    contexts: dict[str, AbstractContextManager[Any]] = field(default_factory=dict)
+    contexts: dict[str, Context] = field(default_factory=dict)
 
     def measure(self, protocol: str, repeats: int) -> dict[str, float]:
         samples: dict[str, list[float]] = {name: [] for name in self.calls}
         for _ in range(min(repeats, MOST_REPEATS)):
             for name, call in self.calls.items():
-                with self.contexts[name]:
+                with self.contexts[name]():
                     samples[name].append(timing.measure({name: call}, protocol, self.inputs[0], 1)[name])
         return {name: statistics.median(values) for name, values in samples.items()}
 
 
 def models(setting: Setting) -> Iterator[Race]:
     """A step is forward, backward, clipping and AdamW. The bytes are those of the parameters."""
-    for name, model in MODELS.items():
+    return _races(MODELS, setting, _training_race)
+
+
+def small(setting: Setting) -> Iterator[Race]:
+    """Forward and backward of models whose time is the host's."""
+    return _races(SMALL_MODELS, setting, _small_race)
+
+
+def _races(
+    chosen: dict[str, Model], setting: Setting, race_of: Callable[[str, Model, Network], Race]
+) -> Iterator[Race]:
+    for name, model in chosen.items():
         if util.find_spec(model.package) is None:
             print(f"skipped {name}: {model.package} is not installed")
             continue
         with _tf32():
             network = model.build(setting.device)
-            race = _race(name, network, with_exact=model.is_repeatable)
+            race = race_of(name, model, network)
             if model.is_repeatable and setting.device.type == "cuda":
                 _check_same_bits(name, network)
             yield race
 
 
-def _race(name: str, network: Network, with_exact: bool) -> Race:
+def _training_race(name: str, model: Model, network: Network) -> Race:
     parameters = list(network.module.parameters())
     optimizer = torch.optim.AdamW(parameters, lr=0, fused=True)  # so that every step is the same work
 
@@ -78,29 +96,39 @@ def _race(name: str, network: Network, with_exact: bool) -> Race:
         optimizer.step()
         return torch.stack([loss.detach(), norm])
 
-    contenders: dict[str, tuple[AbstractContextManager[Any], Callable[[], Tensor]]] = {
-        OURS: (default := override(), step),
-        "torch": (nullcontext(), step),
-        "entered in each step": (nullcontext(), override()(step)),
-    }
-    if with_exact:
-        contenders["exact"] = override(precision="exact"), step
-    race = StepRace(name, parameters, ("wall",))
+    others = {"exact": partial(_switched_on, precision="exact")} if model.is_repeatable else {}
+    return _race(name, parameters, step, others)
+
+
+def _small_race(name: str, _: Model, network: Network) -> Race:
+    parameters = list(network.module.parameters())
+
+    def step() -> Tensor:
+        gradients = torch.autograd.grad(loss := network.loss(), parameters)
+        return torch.stack([loss.detach(), gradients[0].norm()])
+
+    unrepeatable = partial(_switched_on, only="unrepeatable")
+    return _race(name, parameters, step, {"unrepeatable": unrepeatable, "deterministic": _deterministic})
+
+
+def _race(
+    name: str, parameters: Sequence[Tensor], step: Callable[[], Tensor], others: Mapping[str, Context]
+) -> Race:
+    race = StepRace(
+        name, parameters, ("wall",), contexts={OURS: _switched_on, "torch": nullcontext, **others}
+    )
     torch.manual_seed(0)  # for dropout
     plain = step().double()
-    for contender, (context, call) in contenders.items():
-        race.contexts[contender] = context
+    for contender, context in race.contexts.items():
         torch.manual_seed(0)
-        with context:
-            race.enter({contender: call}, Expected(plain, TOLERANCE * plain))
-    if default.handed_back:
-        print(f"{name} has sums that were handed back:\n{default}")
+        with context():
+            race.enter({contender: step}, Expected(plain, TOLERANCE * plain))
     return race
 
 
 def _check_same_bits(name: str, network: Network) -> None:
     def run() -> Tensor:
-        with override():
+        with _switched_on():
             loss = network.loss()
             gradients = torch.autograd.grad(loss, list(network.module.parameters()))
         return torch.cat([part.detach().flatten() for part in (loss, *gradients)]).view(torch.int32)
@@ -108,6 +136,28 @@ def _check_same_bits(name: str, network: Network) -> None:
     first, *others = (run() for _ in range(REPEATED_RUNS))
     if not all(map(first.equal, others)):
         raise SystemExit(f"{name} does not give the same bits on every run")
+
+
+@contextmanager
+def _switched_on(**options: Any) -> Iterator[None]:
+    """Leave no kernel of ours in the way of the other contenders."""
+    with override(**options) as switch:
+        yield
+    switch.uninstall()
+    if switch.handed_back:
+        print(f"some sums were handed back:\n{switch}")
+
+
+@contextmanager
+def _deterministic() -> Iterator[None]:
+    """Torch's deterministic mode at its fastest."""
+    settings: Any = torch.utils.deterministic
+    settings.fill_uninitialized_memory = False
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 @contextmanager
