@@ -79,10 +79,9 @@ def fill_cache(device: torch.device) -> None:
             norm([x, large])
             ExactSum(device).add(x).result()
     if hasattr(torch.library, "get_kernel"):
+        kinds = list(product((torch.float32, torch.bfloat16), USUAL_WIDTHS))
         with override() as switch:
-            for dtype, width in tqdm(
-                list(product((torch.float32, torch.bfloat16), USUAL_WIDTHS)), "override"
-            ):
+            for dtype, width in tqdm(kinds, "override"):
                 _usual_sums(torch.ones(2**16, width, dtype=dtype, device=device))
         switch.uninstall()
 

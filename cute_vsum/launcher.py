@@ -109,11 +109,8 @@ class GroupsLauncher(Launches):
 
     def __init__(self, planner: GroupPlanner, index: int) -> None:
         super().__init__(planner, index)
-        self.scatters, self.is_sparse, self._allocate = (
-            planner.scatters,
-            planner.is_sparse,
-            allocator_for(index),
-        )
+        self.scatters, self.is_sparse = planner.scatters, planner.is_sparse
+        self._allocate = allocator_for(index)
         self._segments = lru_cache(MAX_KEPT_JOBS)(self._prepare_segments)
         self._scatter = lru_cache(MAX_KEPT_JOBS)(self._prepare_scatter)
 

@@ -54,9 +54,8 @@ class Extras(NamedTuple):
     numbers: tuple[float, ...] = ()  # for the epilogue
     size: Any = None  # the groups, or the gathered rows: an int or a SymInt
     sorts: dict[Any, Any] | None = None  # where an index's sorts are kept from call to call
-    before_write: Callable[[], None] | None = (
-        None  # a sum by groups calls it once nothing more can be lacking
-    )
+    # A sum by groups calls this once it has its kernels and its memory.
+    before_write: Callable[[], None] | None = None
 
 
 NO_EXTRAS: Final = Extras()

@@ -69,6 +69,7 @@ class Factored(NamedTuple):
 
     def can_be_exact(self, types: Sequence[str]) -> bool:
         """Products with a float64 would leave the superaccumulator's range. `types` are the operands'."""
+        # Not from `Problem.factors`: torch 2.8 cannot trace a property of a tuple that holds an epilogue.
         factors = [types[0]] * self.power + ([] if self.weight is None else [types[self.weight]])
         return len(factors) == 1 or "float64" not in [TYPES[name].scalar for name in factors]
 

@@ -86,11 +86,8 @@ def _why_not_order(tensor: Tensor, order: float, dtype: torch.dtype | None) -> R
     if (reason := rules.why_not_terms(tensor, INEXACT)) or dtype is None:
         return reason
     is_wider = dtype in INEXACT and torch.promote_types(tensor.dtype, dtype) == dtype
-    return (
-        None
-        if is_wider and dtype.is_complex == tensor.is_complex()
-        else "dtype is no wider form of the input's"
-    )
+    is_alike = dtype.is_complex == tensor.is_complex()
+    return None if is_wider and is_alike else "dtype is no wider form of the input's"
 
 
 def _norm_of(

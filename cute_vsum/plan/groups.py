@@ -28,7 +28,7 @@ MEMORY_LIMIT_PER_ROW: Final = 48
 # From times on an NVIDIA H100 80GB HBM3, and used on every card.
 SCATTER_THREADS_PER_MULTIPROCESSOR = 1024
 MOST_SCATTERED_COLUMNS = 8
-# A sort takes as long as a table of so many bytes, and of so many more for each row.
+# Torch's sort takes as long as a table of so many bytes, and so many more for each row. Ours is not timed.
 TABLE_BYTES_WORTH_A_SORT = 32 * MIB
 TABLE_BYTES_WORTH_A_ROW = 96
 TABLE_BYTES_WORTH_A_ROUND = 32 * MIB

@@ -62,9 +62,8 @@ def load_label(spec: KernelSpec, labels: Int64, stride: Int64, position: Any, pr
 
 def load_word(words: Int64, position: Any, present: Boolean) -> Int64:
     """Load one of a sort's words."""
-    return elements.decode("int64", memory.load_words(words + 8 * Int64(position), 8, present, False), 1, 0)[
-        0
-    ]
+    halves = memory.load_words(words + 8 * Int64(position), 8, present, False)
+    return elements.decode("int64", halves, 1, 0)[0]
 
 
 def group_of(spec: KernelSpec, label: Any, groups: Any) -> Any:
