@@ -17,7 +17,7 @@ from cute_vsum.overriding import override
 from cute_vsum.runtime.checks import DTYPES
 
 FAST_FLOAT64 = ((8, 0), (9, 0), (10, 0))  # compute capabilities; docs/performance.md has the estimate
-USUAL_WIDTHS = 1, 3, 128
+USUAL_WIDTHS = 1, 3, 64, 128  # each has kernels of its own
 
 
 def advice(facts: dict[str, str]) -> Iterator[str]:
