@@ -43,9 +43,8 @@ def why_not_index_put(
                 return "a mask does not have the shape of its dimensions"
         elif index.dtype not in LABEL_TYPES:
             return "the index is neither int32 nor int64"
-        shapes |= dict.fromkeys(
-            dims, (int(index.count_nonzero()),) if index.dtype is torch.bool else index.shape
-        )
+        # Not `count_nonzero`, which calls `sum` and so the override.
+        shapes |= dict.fromkeys(dims, (len(index.nonzero()),) if index.dtype is torch.bool else index.shape)
     if not shapes or len(indices) > tensor.dim() or max(shapes) >= tensor.dim():
         return "there are no indices, or too many"
     if (shape := _broadcast(shapes.values())) is None:
