@@ -5,7 +5,7 @@ from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from operator import methodcaller
 from typing import Any, NoReturn, TypeAlias
 
@@ -18,17 +18,16 @@ from cute_vsum.device.workspace import workspace_for
 from cute_vsum.ir import Problem
 from cute_vsum.plan.arguments import SegmentSizes, SortSizes
 from cute_vsum.plan.groups import GroupedSum, GroupPlanner, Labels, Order, mark_words, node_words
-from cute_vsum.plan.planner import Planner, Sizes
+from cute_vsum.plan.planner import Planner
 from cute_vsum.plan.sort import key_bits, plan_sort, row_bits, scratch_words
-from cute_vsum.plan.spec import UPLOAD_WORDS, VECTOR_BYTES, KernelSpec, Plan, Step
+from cute_vsum.plan.spec import UPLOAD_WORDS, KernelSpec, Plan, Step
 from cute_vsum.support import torch_private
 from cute_vsum.support.torch_private import current_device, current_stream
 
-MAX_KEPT_JOBS = 64  # by one launcher for groups
-
 Directory: TypeAlias = "array[int]"
 Values = Sequence[Any]  # some of a compiled function's arguments
-Write = Callable[[], None]
+# Takes a flattened `plan.arguments.Data`, the addresses of the labels and of any order, and `before_write`.
+Write = Callable[[Values, int, int, Callable[[], object]], None]
 
 _loading = threading.RLock()
 
@@ -102,65 +101,73 @@ class Launcher(Launches):
 
 
 class GroupsLauncher(Launches):
-    """Its methods compile and allocate all that a sum needs, and return what then writes it.
-
-    `data` is a `plan.arguments.Data`, flattened.
-    """
+    """Its methods compile what a sum needs. What they return allocates, calls `before_write` and launches."""
 
     def __init__(self, planner: GroupPlanner, index: int) -> None:
         super().__init__(planner, index)
         self.scatters, self.is_sparse = planner.scatters, planner.is_sparse
-        self._allocate = allocator_for(index)
-        self._segments = lru_cache(MAX_KEPT_JOBS)(self._prepare_segments)
-        self._scatter = lru_cache(MAX_KEPT_JOBS)(self._prepare_scatter)
 
-    def segments(self, job: GroupedSum, data: Values, offsets: Labels, order: Order) -> Write:
-        phases = tuple([address % VECTOR_BYTES for address in data[: len(job.rows) - 2]])  # the operands'
-        launch, words, mark_words, axes = self._segments(
-            job, offsets.type, order.address != 0, order.is_sparse, phases
+    def segments(self, job: GroupedSum, offsets: Labels, order: Order, addresses: Sequence[int]) -> Write:
+        """It serves operands that start where these do in a vector."""
+        kind, axes = self.planner.classify_segments(job, offsets.type, order, addresses)
+        launch, allocate = self[kind], allocator_for(self._index)
+        for_nodes, for_marks = node_words(launch.plan, job), mark_words(launch.plan, job)
+        entries = job.rows[0] if order.is_sparse else job.groups
+        sizes = SegmentSizes(0, 0, 0, 0, offsets.stride, row_bits(job.groups), entries, int(order.is_fresh))
+        settled = *sizes[4:], *axes
+
+        def write(data: Values, offsets: int, order: int, before_write: Callable[[], object]) -> None:
+            nodes = allocate((for_nodes,), (1,), torch.int64)
+            marks = allocate((for_marks,), (1,), torch.int64).zero_() if for_marks else nodes
+            before_write()
+            launch.run((*data, offsets, order, nodes.data_ptr(), marks.data_ptr(), *settled))
+
+        return write
+
+    def scatter(self, job: GroupedSum, index: Labels) -> Write:
+        kind, axes = self.planner.classify_scatter(job, index.type, index.negatives)
+        launch, allocate = self[kind], allocator_for(self._index)
+        passes = self.planner.passes(job, index.stride)
+        names, words = passes[0].name_words, passes[0].table_words
+
+        def write(data: Values, index: int, order: int, before_write: Callable[[], object]) -> None:
+            table = allocate((names + words,), (1,), torch.int64)
+            before_write()
+            for sizes in passes:
+                launch.run((*data, index, table.data_ptr() + 8 * names, *sizes[2:], *axes))
+
+        return write
+
+
+class Sort:
+    """Sorts indexes that differ only in their values. A result is one tensor: the words, then the offsets."""
+
+    def __init__(self, index: Labels, rows: int, groups: int, is_sparse: bool, device: int) -> None:
+        self._run = _sort_launch(index.type, index.negatives, device).run
+        self._allocate = allocator_for(device)
+        self._rows, self._scratch_words = rows, scratch_words(rows)
+        self._words = rows + (rows if is_sparse else groups) // 2 + 1
+        bits, first_span = (row_bits(groups), key_bits(groups)), 1 << rows.bit_length() >> 1
+        sizes = SortSizes(0, 0, 0, 0, index.stride, rows, groups, *bits, first_span, int(is_sparse))
+        self._settled = sizes[4:]
+
+    def once(self, index: int) -> Tensor:
+        """One allocation is quicker than two, so the scratch stays at the result's end."""
+        result = self._allocate((self._words + self._scratch_words,), (1,), torch.int64)
+        words = result.data_ptr()
+        self._run((index, words, words + 8 * self._rows, words + 8 * self._words, 0, 0, *self._settled))
+        return result
+
+    def to_keep(self, index: int, kept: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
+        """Return a result and a copy of its keys. Those that were kept are filled anew if they are stale."""
+        result, copy = kept or (
+            self._allocate((self._words,), (1,), torch.int64),
+            self._allocate((self._rows,), (1,), torch.int32),
         )
-        nodes = self._allocate((words,), (1,), torch.int64)
-        marks = self._allocate((mark_words,), (1,), torch.int64).zero_() if mark_words else nodes
-        sizes = SegmentSizes(
-            offsets.address, offsets.stride, order.address, row_bits(job.groups), nodes.data_ptr(),
-            marks.data_ptr(), job.rows[0] if order.is_sparse else job.groups, int(order.is_fresh),
-        )  # fmt: skip
-        return partial(_run_each, launch, [(*data, *sizes, *axes)], (nodes, marks))
-
-    def scatter(self, job: GroupedSum, data: Values, index: Labels) -> Write:
-        launch, passes, axes = self._scatter(job, index.type, index.negatives)
-        table = self._allocate((passes[0].name_words + passes[0].table_words,), (1,), torch.int64)
-        own = index.address, index.stride, table.data_ptr() + 8 * passes[0].name_words
-        return partial(
-            _run_each, launch, [(*data, *sizes[: -len(own)], *own, *axes) for sizes in passes], table
-        )
-
-    def _prepare_segments(self, job: GroupedSum, *choices: Any) -> tuple[Launch, int, int, Sizes]:
-        kind, axes = self.planner.classify_segments(job, *choices)
-        return self[kind], node_words(self[kind].plan, job), mark_words(self[kind].plan, job), axes
-
-    def _prepare_scatter(self, job: GroupedSum, labels: str, negatives: str) -> tuple[Launch, Any, Sizes]:
-        kind, axes = self.planner.classify_scatter(job, labels, negatives)
-        return self[kind], self.planner.passes(job), axes
-
-
-def sort_index(
-    index: Labels,
-    groups: int,
-    is_sparse: bool,
-    words: Tensor,
-    offsets: Tensor,
-    copy: int = 0,
-    was_kept: bool = False,
-) -> None:
-    """Fill the words, the offsets and any copy of the keys. A kept sort is filled only if it is stale."""
-    rows, device = words.numel(), words.get_device()
-    scratch = allocator_for(device)((scratch_words(rows),), (1,), torch.int64)
-    sizes = SortSizes(
-        offsets.data_ptr(), scratch.data_ptr(), copy, int(was_kept), index.stride, rows, groups,
-        row_bits(groups), key_bits(groups), 1 << rows.bit_length() >> 1, int(is_sparse),
-    )  # fmt: skip
-    _sort_launch(index.type, index.negatives, device).run((index.address, words.data_ptr(), *sizes))
+        words, scratch = result.data_ptr(), self._allocate((self._scratch_words,), (1,), torch.int64)
+        own = words + 8 * self._rows, scratch.data_ptr(), copy.data_ptr(), int(kept is not None)
+        self._run((index, words, *own, *self._settled))
+        return result, copy
 
 
 def round_state(state: int, result: str, out: int, index: int) -> None:
@@ -195,12 +202,6 @@ def _sort_launch(labels: str, negatives: str, index: int) -> Launch:
 def _call_all(steps: Sequence[jit.Function], *arguments: Any) -> None:
     """Loop in C, where no signal handler runs: Ctrl-C must not leave a result half written."""
     deque(map(methodcaller("__call__", *arguments), steps), maxlen=0)
-
-
-def _run_each(launch: Launch, passes: list[Values], _: object) -> None:
-    """The last argument keeps alive the memory that they use."""
-    for arguments in passes:
-        launch.run(arguments)
 
 
 def _reraise(error: BaseException) -> NoReturn:

@@ -10,7 +10,7 @@ from cute_vsum.ir.mappings import Along, Grouped
 from cute_vsum.ir.reduction import describe
 from cute_vsum.plan import grids, groups
 from cute_vsum.plan.accumulators import choose_accumulator
-from cute_vsum.plan.groups import GroupPlanner
+from cute_vsum.plan.groups import GroupPlanner, Order
 from cute_vsum.plan.planner import Planner
 from cute_vsum.runtime.checks import NAMES
 from cute_vsum.runtime.dims import DimsLayout
@@ -95,7 +95,7 @@ def grouped_plan(x, size, by, card=CARDS[90], **options):
     planner, job = grouped_job(x, size, card, **options)
     if by == "index" and planner.scatters(job):
         return planner.plan(planner.classify_scatter(job, "int64", "skipped")[0])
-    choices = ("int32", True, planner.is_sparse(job)) if by == "index" else ("int64", False, False)
+    choices = ("int32", Order(True, planner.is_sparse(job))) if by == "index" else ("int64", Order())
     return planner.plan(planner.classify_segments(job, *choices, [0])[0])
 
 

@@ -11,7 +11,7 @@ from cute_vsum.cpu.arrays import Array, operands_of, view_of
 from cute_vsum.cpu.sums import BOX_COLUMNS, BOX_ELEMENTS, Chunks, Summation, ieee_arithmetic, store, to_store
 from cute_vsum.plan import layout
 from cute_vsum.plan.arguments import Data, bind_data
-from cute_vsum.plan.groups import BAD_INDEX, BAD_OFFSETS, GroupedSum, Labels, Order
+from cute_vsum.plan.groups import BAD_INDEX, BAD_OFFSETS, GroupedSum, Labels
 
 
 class Segments(NamedTuple):
@@ -34,13 +34,16 @@ class CpuGroupsLauncher:
 
     is_sparse = scatters
 
-    def segments(self, job: GroupedSum, arguments: Any, labels: Labels, order: Order) -> Callable[[], None]:
+    def segments(self, job: GroupedSum, offsets: Labels, *_: object) -> Callable[..., None]:
         """As `launcher.GroupsLauncher.segments`."""
-        return partial(self._sum_segments, job, arguments, labels, order.address)
+        return partial(self._sum_segments, job, offsets)
 
-    def _sum_segments(self, job: GroupedSum, arguments: Any, labels: Labels, order: int) -> None:
+    def _sum_segments(
+        self, job: GroupedSum, labels: Labels, arguments: Any, address: int, order: int, before_write: Any
+    ) -> None:
+        before_write()
         problem, count, data = self._problem, job.rows[0], bind_data(self._problem, iter(arguments))
-        offsets = view_of(labels.address, labels.type, (job.groups + 1,), (labels.stride,)).astype(np.int64)
+        offsets = view_of(address, labels.type, (job.groups + 1,), (labels.stride,)).astype(np.int64)
         if order and offsets[-1] != count:
             raise IndexError(f"{BAD_INDEX}; size is {job.groups}")
         lengths = np.diff(offsets)

@@ -55,7 +55,7 @@ class Extras(NamedTuple):
     size: Any = None  # the groups, or the gathered rows: an int or a SymInt
     sorts: dict[Any, Any] | None = None  # where an index's sorts are kept from call to call
     # A sum by groups calls this once it has its kernels and its memory.
-    before_write: Callable[[], None] | None = None
+    before_write: Callable[[], object] = lambda: None
 
 
 NO_EXTRAS: Final = Extras()

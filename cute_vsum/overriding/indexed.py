@@ -1,10 +1,13 @@
 """`index_add`, `index_reduce`, `scatter_add` and `scatter_reduce`, as updates of their first tensor."""
 
+from functools import lru_cache
 from operator import gt
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from cute_vsum.ir.mappings import Shape
 from cute_vsum.overriding import rules
 from cute_vsum.overriding.rows import ADD, Update, update_at, update_rows
 from cute_vsum.overriding.rules import FLOATS, INEXACT, NO_SUM, Attempt, Reason
@@ -87,11 +90,16 @@ def why_not_scatter(
         tensor, dim, index, source, INEXACT if reduce == "sum" or tensor.is_cpu else FLOATS
     ):
         return reason
-    shape, reach, given = [*(tensor.shape or VECTOR)], index.shape or VECTOR, source.shape or VECTOR
-    if not len(shape) == len(reach) == len(given):
+    return _why_not_shapes(tensor.shape or VECTOR, index.shape or VECTOR, source.shape or VECTOR, dim)
+
+
+@lru_cache(256)
+def _why_not_shapes(tensor: Shape, index: Shape, source: Shape, dim: int) -> Reason:
+    if not len(tensor) == len(index) == len(source):
         return "the numbers of dimensions differ"
-    shape[dim] = reach[dim]
-    is_larger = any(map(gt, reach, shape)) or any(map(gt, reach, given))
+    room = [*tensor]
+    room[dim] = index[dim]
+    is_larger = any(map(gt, index, room)) or any(map(gt, index, source))
     return "the index is larger than a tensor" if is_larger else None
 
 
@@ -110,21 +118,30 @@ def scatter(
     target = tensor
     if not (tensor.dim() and index.dim() and source.dim()):
         target, index, source = torch.atleast_1d(tensor, index, source)
-    reach, strides, dim = index.shape, index.stride(), dim % index.dim()
+    reach, dim = index.shape, dim % index.dim()
+    reached, dims, unexpanded = _scatter_views(target.shape, reach, index.stride(), dim)
     # Only the corners that the index covers take part.
     if source.shape != reach:
         source = source.as_strided(reach, source.stride())
-    if target.shape != (reached := (*reach[:dim], target.shape[dim], *reach[dim + 1 :])):
+    if reached:
         target = target.as_strided(reached, target.stride())
-    dims = [own for own, extent in enumerate(reach) if own == dim or (strides[own] and extent > 1)]
-    if len(dims) < len(reach):
-        index = index.as_strided([reach[own] for own in dims], [strides[own] for own in dims])
+    if unexpanded:
+        index = index.as_strided(*unexpanded)
     if len(dims) == 1:
         update_rows(attempt, target, dim, index, source, how)
     else:
         positions = {own: index if own == dim else None for own in dims}
         update_at(attempt, target, positions, source.movedim(dims, list(range(len(dims)))), how)
     return tensor
+
+
+@lru_cache(256)
+def _scatter_views(target: Shape, index: Shape, strides: Shape, dim: int) -> tuple[Any, list[int], Any]:
+    """Return any smaller shape of the target; the index's own dimensions; and any view of just those."""
+    reached = (*index[:dim], target[dim], *index[dim + 1 :])
+    dims = [own for own, extent in enumerate(index) if own == dim or (strides[own] and extent > 1)]
+    view = [index[own] for own in dims], [strides[own] for own in dims]
+    return reached != target and reached, dims, len(dims) < len(index) and view
 
 
 def _why_not_operands(

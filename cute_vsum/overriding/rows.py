@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cute_vsum import runtime
 from cute_vsum.ir import MEAN, ROUND, Extras, Grouped, Reduction, describe
-from cute_vsum.overriding.kept_sorts import Sorts, sorts_of
+from cute_vsum.overriding.kept_sorts import sorts_of
 from cute_vsum.overriding.rules import Attempt
 
 
@@ -27,7 +27,8 @@ def update_rows(
     attempt: Attempt, target: Tensor, dim: int, index: Tensor, source: Tensor, how: Update = ADD
 ) -> None:
     """Combine `source`'s row i along `dim` into `target`'s row `index[i]`."""
-    _update(attempt, target, dim, index, source, how, sorts_of(index))
+    extras = Extras((nan,) * how.is_mean, target.shape[dim], sorts_of(index), attempt.commit)
+    runtime.run(_reduction_of(how, dim, attempt.precision), (source, index), target, extras)
 
 
 def update_at(
@@ -55,7 +56,9 @@ def update_at(
     index = _joined(
         list(positions.values()), [target.shape[dim] for dim in dims], scales, shape, target.device
     )
-    _update(attempt, rows, 0, index, source.reshape(len(index), *rows.shape[1:]), how, None)
+    extras = Extras((nan,) * how.is_mean, size, None, attempt.commit)  # this index will not come again
+    tensors = source.reshape(len(index), *rows.shape[1:]), index
+    runtime.run(_reduction_of(how, 0, attempt.precision), tensors, rows, extras)
 
 
 def _joined(
@@ -79,19 +82,6 @@ def _joined(
     for is_outside in outside:
         joined.masked_fill_(is_outside, -1)
     return joined.expand(shape).reshape(-1)
-
-
-def _update(
-    attempt: Attempt,
-    target: Tensor,
-    dim: int,
-    index: Tensor,
-    source: Tensor,
-    how: Update,
-    sorts: Sorts | None,
-) -> None:
-    extras = Extras((nan,) * how.is_mean, target.shape[dim], sorts, attempt.commit)
-    runtime.run(_reduction_of(how, dim, attempt.precision), (source, index), target, extras)
 
 
 @lru_cache(256)

@@ -16,6 +16,7 @@ from cute_vsum.ir import describe
 from cute_vsum.plan.superaccumulator import LOG_MAX_TERMS
 from cute_vsum.runtime import memory
 from cute_vsum.runtime.checks import LABEL_TYPES
+from cute_vsum.support.torch_private import storage_address
 
 Reason: TypeAlias = str | None
 
@@ -89,8 +90,13 @@ def why_not_target(target: Tensor, arguments: Sequence[Any]) -> Reason:
     """Torch raises for some overlaps, warns of others, and lets the rest race."""
     if memory.overlaps_itself(target):
         return "elements of the written tensor share memory"
+    begin = storage_address(target)
+    end = begin + len(target.untyped_storage())
     for argument in arguments:
         for tensor in argument if type(argument) is list else (argument,):
-            if isinstance(tensor, Tensor) and memory.overlap(tensor, target):
+            if not isinstance(tensor, Tensor):
+                continue
+            is_near = begin - len(tensor.untyped_storage()) < storage_address(tensor) < end
+            if is_near and memory.overlap(tensor, target):
                 return "the written tensor overlaps an input"
     return None

@@ -44,18 +44,22 @@ class ListSizes(NamedTuple):
     elements: int
 
 
+# The addresses among these come first. The launcher supplies them on each run, and settles the rest once.
 class SegmentSizes(NamedTuple):
     offsets: int
-    offset_stride: int
     order: int  # the words of a sorted index, or null
-    row_bits: int  # of those
     nodes: int
     marks: int  # a zeroed bit for each entry and column, if a repair may need initial values; or null
+    offset_stride: int
+    row_bits: int  # of the order's words
     groups: int  # or entries of sparse offsets
     follows_sort: int  # nonzero if the launch just before made the order
 
 
 class ScatterSizes(NamedTuple):
+    labels: int
+    table: int
+    label_stride: int
     groups: int
     padded_width: int
     table_words: int
@@ -65,9 +69,6 @@ class ScatterSizes(NamedTuple):
     rounds: int
     first_output: int  # of this pass
     outputs: int
-    labels: int = 0  # the launcher fills in the rest
-    label_stride: int = 0
-    table: int = 0
 
 
 class SortSizes(NamedTuple):

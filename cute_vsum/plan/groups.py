@@ -28,9 +28,10 @@ MEMORY_LIMIT_PER_ROW: Final = 48
 # From times on an NVIDIA H100 80GB HBM3, and used on every card.
 SCATTER_THREADS_PER_MULTIPROCESSOR = 1024
 MOST_SCATTERED_COLUMNS = 8
-# Torch's sort takes as long as a table of so many bytes, and so many more for each row. Ours is not timed.
-TABLE_BYTES_WORTH_A_SORT = 32 * MIB
-TABLE_BYTES_WORTH_A_ROW = 96
+MOST_CACHED_OUTPUTS = 3 * 2**20  # with more, a plane leaves the L2 cache, and only single columns still gain
+# A sort takes as long as a table of so many bytes, and so many more for each row.
+TABLE_BYTES_WORTH_A_SORT = 48 * MIB
+TABLE_BYTES_WORTH_A_ROW = 128
 TABLE_BYTES_WORTH_A_ROUND = 32 * MIB
 TABLE_BYTES_WORTH_A_READ = 1 / 3  # for each byte of the input and the index
 
@@ -43,18 +44,17 @@ class GroupedSum(NamedTuple):
 
 
 class Labels(NamedTuple):
-    """Offsets, or an index."""
+    """How offsets, or an index, lie in memory."""
 
-    address: int
-    stride: int
     type: str
+    stride: int = 1
     negatives: str = "skipped"  # as in `KernelSpec`
 
 
 class Order(NamedTuple):
-    """The sorted words of an index. Rows that lie in order have none."""
+    """The kind of sort that rows are read through."""
 
-    address: int = 0
+    is_sorted: bool = False  # or else they lie in order
     is_sparse: bool = False  # its offsets are
     is_fresh: bool = False  # the last launch made it
 
@@ -88,7 +88,8 @@ class GroupPlanner:
         outputs = job.groups * table.padded_width(job.width)
         table_bytes = 8 * table.words_per_output(self._scatter_spec, rows) * outputs
         most_bytes = min(TABLE_BYTES_WORTH_A_SORT + TABLE_BYTES_WORTH_A_ROW * rows, self._memory_limit(job))
-        return job.width <= MOST_SCATTERED_COLUMNS and table_bytes <= most_bytes
+        most_columns = MOST_SCATTERED_COLUMNS if outputs <= MOST_CACHED_OUTPUTS else 1
+        return job.width <= most_columns and table_bytes <= most_bytes
 
     def is_sparse(self, job: GroupedSum) -> bool:
         """Sparse offsets pass over the empty groups, whose outputs must then stay or be zero."""
@@ -96,7 +97,7 @@ class GroupPlanner:
         may_skip = problem.skips_empty or problem.epilogue.is_identity
         return may_skip and sort.prefers_sparse(job.rows[0], job.groups)
 
-    def passes(self, job: GroupedSum) -> list[ScatterSizes]:
+    def passes(self, job: GroupedSum, label_stride: int = 1) -> list[ScatterSizes]:
         """Where a table of all outputs would be too large, each pass over the input serves some."""
         spec, rows = self._scatter_spec, job.rows[0]
         padded, words = table.padded_width(job.width), table.words_per_output(spec, rows)
@@ -110,9 +111,10 @@ class GroupPlanner:
         planes = table.all_planes(spec, rows)
         window = table.planes(spec).usual if is_large and not has_carries else planes
         names = table.name_words(spec, job.groups)
-        whole = job.groups, padded, table_words, names, window.start, window.stop, 1 + (window != planes)
+        rounds = window.start, window.stop, 1 + (window != planes)
+        whole = label_stride, job.groups, padded, table_words, names, *rounds
         firsts = range(0, outputs or 1, each or 1)  # even no outputs have their index checked
-        return [ScatterSizes(*whole, first, min(each, outputs - first)) for first in firsts]
+        return [ScatterSizes(0, 0, *whole, first, min(each, outputs - first)) for first in firsts]
 
     def classify_scatter(self, job: GroupedSum, labels: str, negatives: str) -> tuple[ScatterClass, Sizes]:
         columns = _padded(job)
@@ -120,17 +122,18 @@ class GroupPlanner:
         return ScatterClass(labels, negatives, len(columns), is_wide), sum(columns, job.rows)
 
     def classify_segments(
-        self, job: GroupedSum, labels: str, is_sorted: bool, is_sparse: bool, addresses: Sequence[int]
+        self, job: GroupedSum, labels: str, order: Order, addresses: Sequence[int]
     ) -> tuple[SegmentClass, Sizes]:
         rows, columns = job.rows, _padded(job)
         run, items, readers = columns[0], 1, self._planner.spec.readers
         if run[1] == 1 and run[0] and not run[0] & 1:
             items, readers = self._planner.vectors(run, [rows, *columns], addresses, is_columns=True)
-        has_adjacent_rows = 0 < rows[1] < run[1] and not is_sorted
-        entries = rows[0] if is_sparse else job.groups
+        has_adjacent_rows = 0 < rows[1] < run[1] and not order.is_sorted
+        entries = rows[0] if order.is_sparse else job.groups
         logs = ((max(size, 1) - 1).bit_length() for size in (rows[0], job.width, entries))
-        order = is_sorted, is_sparse, is_sorted and sort.row_bits(job.groups) < sort.HALF_BITS
-        kind = SegmentClass(*order, labels, items, readers, len(columns), has_adjacent_rows, *logs)
+        has_long_keys = order.is_sorted and sort.row_bits(job.groups) < sort.HALF_BITS
+        sorting = order.is_sorted, order.is_sparse, has_long_keys
+        kind = SegmentClass(*sorting, labels, items, readers, len(columns), has_adjacent_rows, *logs)
         return kind, sum(columns, rows)
 
     def plan(self, kind: SegmentClass | ScatterClass) -> Plan:

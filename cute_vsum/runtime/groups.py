@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 
 from cute_vsum.ir import Extras, Grouped
+from cute_vsum.launcher import GroupsLauncher, Write
 from cute_vsum.plan.groups import GroupedSum, Labels, Order
 from cute_vsum.plan.layout import broadcast, coalesce
-from cute_vsum.runtime import sorting
+from cute_vsum.plan.spec import VECTOR_BYTES
+from cute_vsum.runtime.checks import NAMES
 from cute_vsum.runtime.layout import Layout
+from cute_vsum.runtime.sorting import Request, Sorter
 from cute_vsum.runtime.typed import TypedReduction
 from cute_vsum.support import Tensors
 
@@ -23,37 +26,43 @@ class GroupsLayout(Layout):
         assert isinstance(mapping, Grouped)
         self.job = job_of(tensors[: self._operands], size, self.strides, *typed.dims)
         self._launcher = typed.launcher_for(self.job.rows[0], self.job.width)
-        is_index = mapping.labels == "index"
+        is_index, labels = mapping.labels == "index", tensors[self._operands]
+        self._is_negated = labels.is_neg()
+        labels = _resolved(labels) if self._is_negated else labels
+        self._labels = Labels(NAMES[labels.dtype], labels.stride(0), mapping.negatives)
         self._scatters = is_index and self._launcher.scatters(self.job)
-        self._sorts = is_index and not (self._scatters or mapping.is_sorted)
-        is_sparse = self._sorts and self._launcher.is_sparse(self.job)
-        self._request = sorting.Request(self.job.rows[0], size, mapping.negatives, is_sparse)
-        self._zeroes = is_sparse and not mapping.skips_empty
+        self._order, self._sorter = Order(), None
+        if mapping.is_sorted and not self._scatters:
+            self._labels, self._order = Labels("int32"), Order(True)
+        elif is_index and not self._scatters:
+            is_sparse = self._launcher.is_sparse(self.job)
+            self._labels, self._order = Labels("int32"), Order(True, is_sparse, True)
+            self._sorter = Sorter(labels, Request(self.job.rows[0], size, mapping.negatives, is_sparse))
+        self._zeroes = self._order.is_sparse and not mapping.skips_empty
+        self._writes: dict[Any, Write] = {}
 
     def write(self, addresses: list[Any], bits: int, extras: Extras, tensors: Tensors, out: Any) -> None:
-        count, request = self._operands, self._request
-        data = *addresses[:count], *addresses[len(tensors) :], *extras.numbers
-        labels, sort = tensors[count], tensors[count + 1 :]
-        labels = labels.resolve_neg() if labels.is_neg() else labels
+        count, given = self._operands, len(tensors)
+        # A plan depends on where in a vector each operand starts.
+        phases = bits % VECTOR_BYTES and tuple([own % VECTOR_BYTES for own in addresses[:count]])
+        write = self._writes.get(phases) or self._writes.setdefault(phases, self._prepare(addresses[:count]))
+        labels, address, order = tensors[count], addresses[count], 0
+        if self._is_negated:
+            address = (labels := _resolved(labels)).data_ptr()
+        if self._sorter is not None:
+            sort = self._sorter.sort(labels, address, extras.sorts)
+            address = (order := sort.data_ptr()) + 8 * self.job.rows[0]
+        elif self._order.is_sorted:
+            order, address = addresses[count + 1 : given]
+        addresses[count:given] = ()
+        addresses += extras.numbers
+        write(addresses, address, order, out.zero_ if self._zeroes else extras.before_write)
+
+    def _prepare(self, addresses: list[int]) -> Write:
+        launcher: GroupsLauncher = self._launcher
         if self._scatters:
-            write = self._launcher.scatter(self.job, data, sorting.described(labels, request.negatives))
-        elif self._sorts:
-            kept = extras.sorts
-            sort = sorting.sort(labels, request) if kept is None else sorting.kept_sort(labels, request, kept)
-            offsets = Labels(sort[1].data_ptr(), 1, "int32")
-            write = self._launcher.segments(
-                self.job, data, offsets, Order(sort[0].data_ptr(), request.is_sparse, True)
-            )
-        else:
-            order = Order(addresses[count + 1]) if sort else Order()
-            write = self._launcher.segments(
-                self.job, data, sorting.described(sort[1] if sort else labels), order
-            )
-        if extras.before_write is not None:
-            extras.before_write()
-        if self._zeroes:
-            out.zero_()
-        write()
+            return launcher.scatter(self.job, self._labels)
+        return launcher.segments(self.job, self._labels, self._order, addresses)
 
 
 class GatherLayout(Layout):
@@ -62,6 +71,10 @@ class GatherLayout(Layout):
     def write(self, addresses: Any, bits: int, extras: Any, tensors: Tensors, out: Tensor) -> None:
         rows, index = tensors
         torch.index_select(rows.detach(), self.typed.dims[0], index, out=out)
+
+
+def _resolved(labels: Tensor) -> Tensor:
+    return labels.resolve_neg().contiguous()
 
 
 def job_of(operands: Tensors, groups: int, out_strides: Sequence[int], dim: int) -> GroupedSum:

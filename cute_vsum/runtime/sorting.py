@@ -1,4 +1,9 @@
-"""Turns an index into offsets and an order of the rows, and keeps those up to date."""
+"""Turns an index into offsets and an order of the rows, and keeps those up to date.
+
+A sort is one int64 tensor. First comes the order: the rows group by group, after those of no group. From a
+GPU they are the words of `plan.sort`. Then come int32 offsets, which end at the last row unless an index is
+out of range.
+"""
 
 from typing import Any, NamedTuple
 
@@ -14,6 +19,8 @@ from cute_vsum.runtime.checks import NAMES
 
 MAX_KEPT_SORTS = 8  # for one index
 
+Kept = tuple[Tensor, Tensor]  # a sort, and a copy that shows any change to its index, even an uncounted one
+
 
 class Request(NamedTuple):
     """What a sort depends on, beside the values of its index."""
@@ -24,59 +31,51 @@ class Request(NamedTuple):
     is_sparse: bool = False
 
 
-class Sorted(NamedTuple):
-    """Rows of no group come first. The offsets end at the last row unless an index is out of range."""
+class Sorter:
+    """Serves indexes with the device, type and stride of the one that it is made with."""
 
-    order: Tensor  # int64: the rows, group by group; from a GPU, as the words of `plan.sort`
-    offsets: Tensor  # int32
+    def __init__(self, index: Tensor, request: Request) -> None:
+        self._request, self._device = request, index.get_device()
+        rows, groups, negatives, is_sparse = request
+        labels = Labels(NAMES[index.dtype], index.stride(0), negatives)
+        self._on_gpu = launcher.Sort(labels, rows, groups, is_sparse, self._device) if index.is_cuda else None
+
+    def sort(self, index: Tensor, address: int, kept: dict[Any, Kept] | None = None) -> Tensor:
+        """A kept sort serves one stream, or one capture on it. So every replay of a graph sorts anew."""
+        place = None
+        if kept is not None and self._request.groups <= MOST_SORTED:  # the copy has 32 bits for a key
+            place = streams.current_place(self._device) if self._on_gpu else ()
+        if kept is None or place is None:
+            return self._on_gpu.once(address) if self._on_gpu else _packed(index, self._request)
+        if (known := kept.get(key := (place, self._request))) is not None:
+            if self._on_gpu:  # which finds out by itself if it must sort again
+                return self._on_gpu.to_keep(address, known)[0]
+            if torch.equal(known[1], index):
+                return known[0]
+        if len(kept) >= MAX_KEPT_SORTS:
+            kept.clear()
+        kept[key] = known = self._new_to_keep(index, address)
+        return known[0]
+
+    def _new_to_keep(self, index: Tensor, address: int) -> Kept:
+        if self._on_gpu:
+            return self._on_gpu.to_keep(address)
+        return _packed(index, self._request), index.clone()
 
 
-class Kept(NamedTuple):
-    sorted: Sorted
-    copy: Tensor  # shows any change to the index, even one that torch does not count
+def unpacked(sort: Tensor, request: Request) -> tuple[Tensor, Tensor]:
+    """Return the order and the offsets."""
+    entries = request.rows if request.is_sparse else request.groups
+    return sort[: request.rows], sort[request.rows :].view(torch.int32)[: entries + 1]
 
 
-def sort(index: Tensor, request: Request, copy: Tensor | None = None) -> Sorted:
-    if not index.is_cuda:
-        return _sort_with_torch(index, request)
-    rows, groups, negatives, is_sparse = request
-    allocate = launcher.allocator_for(index.get_device())
-    order = allocate((rows,), (1,), torch.int64)
-    offsets = allocate((1 + (rows if is_sparse else groups),), (1,), torch.int32)
-    copied = 0 if copy is None else copy.data_ptr()
-    launcher.sort_index(described(index, negatives), groups, is_sparse, order, offsets, copied)
-    return Sorted(order, offsets)
-
-
-def plain_sort(index: Tensor, groups: int) -> Sorted:
-    """Return dense offsets, and an order with nothing but the rows."""
-    request = Request(len(index), groups)
+def plain_sort(index: Tensor, groups: int) -> tuple[Tensor, Tensor]:
+    """Return an order with nothing but the rows, and dense offsets."""
+    request, index = Request(len(index), groups), index.resolve_neg()
     if not (index.is_cuda and can_sort(request.rows, groups, False)):
         return _sort_with_torch(index, request)
-    order, offsets = sort(index.resolve_neg(), request)
-    return Sorted(order.bitwise_and_(2 ** row_bits(groups) - 1), offsets)
-
-
-def kept_sort(index: Tensor, request: Request, kept: dict[Any, Kept]) -> Sorted:
-    """A sort serves the stream that made it, or one capture on it. So every replay of a graph sorts anew."""
-    place = streams.current_place(index.get_device()) if index.is_cuda else ()
-    if place is None or request.groups > MOST_SORTED:  # the copy has 32 bits for a key
-        return sort(index, request)
-    known = kept.get((place, request))
-    if known is not None and _refresh(known, index, request):
-        return known.sorted
-    if len(kept) >= MAX_KEPT_SORTS:
-        kept.clear()
-    if index.is_cuda:
-        copy = launcher.allocator_for(index.get_device())((request.rows,), (1,), torch.int32)
-    else:
-        copy = index.clone()
-    kept[place, request] = new = Kept(sort(index, request, copy), copy)
-    return new.sorted
-
-
-def described(labels: Tensor, negatives: str = "skipped") -> Labels:
-    return Labels(memory.address_of(labels), labels.stride(0), NAMES[labels.dtype], negatives)
+    order, offsets = unpacked(Sorter(index, request).sort(index, memory.address_of(index)), request)
+    return order & (2 ** row_bits(groups) - 1), offsets.clone()
 
 
 def wrapped(index: Tensor, size: int) -> Tensor:
@@ -84,20 +83,13 @@ def wrapped(index: Tensor, size: int) -> Tensor:
     return index.long().add(index < 0, alpha=size)
 
 
-def _sort_with_torch(index: Tensor, request: Request) -> Sorted:
+def _sort_with_torch(index: Tensor, request: Request) -> tuple[Tensor, Tensor]:
     _, groups, negatives, _ = request
     keys = (wrapped(index, groups) if negatives == "wrapped" else index.long()).clamp(-1, groups)
     keys, order = torch.sort(keys if negatives == "skipped" else keys.where(keys >= 0, groups), stable=True)
-    return Sorted(
-        order, torch.searchsorted(keys, torch.arange(groups + 1, device=keys.device), out_int32=True)
-    )
+    return order, torch.searchsorted(keys, torch.arange(groups + 1, device=keys.device), out_int32=True)
 
 
-def _refresh(known: Kept, index: Tensor, request: Request) -> bool:
-    """Tell whether a kept sort can be used. A GPU finds out by itself if it must sort again, and does."""
-    if not index.is_cuda:
-        return torch.equal(known.copy, index)
-    _, groups, negatives, is_sparse = request
-    labels = described(index, negatives)
-    launcher.sort_index(labels, groups, is_sparse, *known.sorted, known.copy.data_ptr(), was_kept=True)
-    return True
+def _packed(index: Tensor, request: Request) -> Tensor:
+    order, offsets = _sort_with_torch(index, request)
+    return torch.cat([order, torch.cat([offsets, offsets[: len(offsets) % 2]]).view(torch.int64)])

@@ -15,15 +15,20 @@ pytestmark = pytest.mark.gpu
 TILE = DIGITS * SORT_LOADS
 
 
+def sort(index, request, kept=None):
+    return sorting.Sorter(index, request).sort(index, index.data_ptr(), kept)
+
+
 def assert_sorts(found, index, request):
     _, groups, negatives, is_sparse = request
+    words, offsets = sorting.unpacked(found, request)
     index = index.long().where((index >= 0) | (negatives != "wrapped"), index.long() + groups)
     keys, order = index.clamp(-1, groups).sort(stable=True)
-    assert torch.equal(found.order, (keys + 1) << row_bits(groups) | order)
+    assert torch.equal(words, (keys + 1) << row_bits(groups) | order)
     sought = (
         torch.cat([keys.clamp(min=0), keys.new_tensor([groups])]) if is_sparse else torch.arange(groups + 1)
     )
-    assert torch.equal(found.offsets, torch.searchsorted(keys, sought.cuda(), out_int32=True))
+    assert torch.equal(offsets, torch.searchsorted(keys, sought.cuda(), out_int32=True))
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -35,10 +40,10 @@ def test_a_new_sort_and_a_kept_one(seed):
     request, kept = sorting.Request(rows, groups, negatives, rows > 0 and rng.random() < 0.4), {}
     index = torch.empty(rows, 2, dtype=dtype, device="cuda")[:, 0]
     index.random_(-rng.choice([0, 1, groups]), rng.choice([1, groups, groups + 3]))
-    assert_sorts(sorting.sort(index, request), index, request)
+    assert_sorts(sort(index, request), index, request)
     for changed in (0, 0, 1, rows, 0):
         index.data[rows - changed :].random_(groups)
-        assert_sorts(sorting.kept_sort(index, request, kept), index, request)
+        assert_sorts(sort(index, request, kept), index, request)
     assert len(kept) == 1
     assert not any(buffer.any() for buffer in workspace.buffers())
 
@@ -57,7 +62,7 @@ def test_sorts_on_many_streams_wait_for_no_block_that_cannot_start():
     results = []
     for stream in [torch.cuda.Stream() for _ in range(8)] * 3:
         with torch.cuda.stream(stream):
-            results.append(sorting.sort(index, request))
+            results.append(sort(index, request))
     torch.cuda.synchronize()
     for found in results:
         assert_sorts(found, index, request)

@@ -38,13 +38,13 @@ def test_the_launcher_keeps_to_the_memory_limit_and_serves_each_output_once(firs
     with fake_gpu(function_for, allocate):
         for x, planner, job in map(draw, range(first, first + 500)):
             passes.clear(), allocated.clear()
-            launcher, labels = GroupsLauncher(planner, 0), Labels(0, 1, "int64")
+            launcher, labels = GroupsLauncher(planner, 0), Labels("int64")
             data = [0] * (4 if planner._planner.spec.problem.epilogue.divides else 2)
-            launcher.segments(job, data, labels, Order(8))()
+            launcher.segments(job, labels, Order(True), [0])(data, 0, 8, tuple)
             assert allocated.pop().nbytes <= x.nbytes / 7
             if launcher.scatters(job) and job.groups * job.width < 2**34:
                 passes.clear()
-                launcher.scatter(job, data, labels)()
+                launcher.scatter(job, labels)(data, 0, 0, tuple)
                 (table,) = allocated
                 limit = max(2**28, x.nbytes, MEMORY_LIMIT_PER_ROW * len(x))
                 assert 8 * max(own.table_words for own in passes) <= table.nbytes < limit
@@ -56,7 +56,7 @@ def test_the_launcher_keeps_to_the_memory_limit_and_serves_each_output_once(firs
 @pytest.mark.parametrize("first", range(0, 2000, 500))
 def test_tasks_fit_their_grids_and_leaves_their_cells(first):
     for x, planner, job in map(draw, range(first, first + 500)):
-        plan = planner.plan(planner.classify_segments(job, "int64", True, False, [0])[0])
+        plan = planner.plan(planner.classify_segments(job, "int64", Order(True), [0])[0])
         for spec, tile, _ in plan:
             tasks = job.groups * ceil_div(job.width // spec.items, 2**tile.log_lanes)
             assert spec.wide or max(tasks, len(x)) <= MAX_BLOCKS // 2 + 1

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from cute_vsum.overriding import kept_sorts
-from cute_vsum.runtime import sorting
+from tests.caches import new_sorts
 from tests.oracle import small_integers
 
 ROWS, WIDTH, GROUPS = 60, 32, 5
@@ -16,10 +16,8 @@ ROWS, WIDTH, GROUPS = 60, 32, 5
 @pytest.fixture(autouse=True)
 def sorts(monkeypatch):
     """Keep the sort of any index, and list those that are made anew."""
-    made, sort = [], sorting.sort
     monkeypatch.setattr(kept_sorts, "LEAST_KEPT_ROWS", 0)
-    monkeypatch.setattr(sorting, "sort", lambda *arguments: made.append(None) or sort(*arguments))
-    return made
+    return new_sorts(monkeypatch)
 
 
 def scattered(index, source):

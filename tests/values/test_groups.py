@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from cute_vsum import Groups, mean, norm, reduce
-from cute_vsum.runtime import sorting
 from tests import caches, oracle
+from tests.caches import new_sorts
 from tests.oracle import small_integers
 from tests.processes import ROOT
 
@@ -33,9 +33,7 @@ def added(x, index, size):
 
 @pytest.fixture
 def sorts(monkeypatch):
-    calls, sort = [], sorting.sort
-    monkeypatch.setattr(sorting, "sort", lambda *arguments: calls.append(1) or sort(*arguments))
-    return calls
+    return new_sorts(monkeypatch)
 
 
 def test_rows_of_no_group_and_empty_groups(device):
