@@ -151,23 +151,13 @@ class Sort:
         sizes = SortSizes(0, 0, 0, 0, index.stride, rows, groups, *bits, first_span, int(is_sparse))
         self._settled = sizes[4:]
 
-    def once(self, index: int) -> Tensor:
-        """One allocation is quicker than two, so the scratch stays at the result's end."""
-        result = self._allocate((self._words + self._scratch_words,), (1,), torch.int64)
-        words = result.data_ptr()
-        self._run((index, words, words + 8 * self._rows, words + 8 * self._words, 0, 0, *self._settled))
-        return result
-
-    def to_keep(self, index: int, kept: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
-        """Return a result and a copy of its keys. Those that were kept are filled anew if they are stale."""
-        result, copy = kept or (
-            self._allocate((self._words,), (1,), torch.int64),
-            self._allocate((self._rows,), (1,), torch.int32),
-        )
+    def run(self, index: int, copy: int = 0, kept: Tensor | None = None) -> Tensor:
+        """Also fill any copy of the keys. A kept result is filled anew only if that copy proves stale."""
+        result = self._allocate((self._words,), (1,), torch.int64) if kept is None else kept
         words, scratch = result.data_ptr(), self._allocate((self._scratch_words,), (1,), torch.int64)
-        own = words + 8 * self._rows, scratch.data_ptr(), copy.data_ptr(), int(kept is not None)
+        own = words + 8 * self._rows, scratch.data_ptr(), copy, int(kept is not None)
         self._run((index, words, *own, *self._settled))
-        return result, copy
+        return result
 
 
 def round_state(state: int, result: str, out: int, index: int) -> None:

@@ -28,16 +28,16 @@ class GroupsLayout(Layout):
         self._launcher = typed.launcher_for(self.job.rows[0], self.job.width)
         is_index, labels = mapping.labels == "index", tensors[self._operands]
         self._is_negated = labels.is_neg()
-        labels = _resolved(labels) if self._is_negated else labels
-        self._labels = Labels(NAMES[labels.dtype], labels.stride(0), mapping.negatives)
+        stride = 1 if self._is_negated else labels.stride(0)
+        self._labels = Labels(NAMES[labels.dtype], stride, mapping.negatives)
         self._scatters = is_index and self._launcher.scatters(self.job)
         self._order, self._sorter = Order(), None
         if mapping.is_sorted and not self._scatters:
             self._labels, self._order = Labels("int32"), Order(True)
         elif is_index and not self._scatters:
-            is_sparse = self._launcher.is_sparse(self.job)
-            self._labels, self._order = Labels("int32"), Order(True, is_sparse, True)
-            self._sorter = Sorter(labels, Request(self.job.rows[0], size, mapping.negatives, is_sparse))
+            request = Request(self.job.rows[0], size, mapping.negatives, self._launcher.is_sparse(self.job))
+            self._sorter = Sorter(self._labels, request, typed.index)
+            self._labels, self._order = Labels("int32"), Order(True, request.is_sparse, True)
         self._zeroes = self._order.is_sparse and not mapping.skips_empty
         self._writes: dict[Any, Write] = {}
 
@@ -48,7 +48,7 @@ class GroupsLayout(Layout):
         write = self._writes.get(phases) or self._writes.setdefault(phases, self._prepare(addresses[:count]))
         labels, address, order = tensors[count], addresses[count], 0
         if self._is_negated:
-            address = (labels := _resolved(labels)).data_ptr()
+            address = (labels := labels.resolve_neg().contiguous()).data_ptr()
         if self._sorter is not None:
             sort = self._sorter.sort(labels, address, extras.sorts)
             address = (order := sort.data_ptr()) + 8 * self.job.rows[0]
@@ -71,10 +71,6 @@ class GatherLayout(Layout):
     def write(self, addresses: Any, bits: int, extras: Any, tensors: Tensors, out: Tensor) -> None:
         rows, index = tensors
         torch.index_select(rows.detach(), self.typed.dims[0], index, out=out)
-
-
-def _resolved(labels: Tensor) -> Tensor:
-    return labels.resolve_neg().contiguous()
 
 
 def job_of(operands: Tensors, groups: int, out_strides: Sequence[int], dim: int) -> GroupedSum:

@@ -32,13 +32,12 @@ class Request(NamedTuple):
 
 
 class Sorter:
-    """Serves indexes with the device, type and stride of the one that it is made with."""
+    """Serves indexes of one type and stride, on one CUDA device or else the CPU."""
 
-    def __init__(self, index: Tensor, request: Request) -> None:
-        self._request, self._device = request, index.get_device()
-        rows, groups, negatives, is_sparse = request
-        labels = Labels(NAMES[index.dtype], index.stride(0), negatives)
-        self._on_gpu = launcher.Sort(labels, rows, groups, is_sparse, self._device) if index.is_cuda else None
+    def __init__(self, labels: Labels, request: Request, device: int | None) -> None:
+        self._request, self._device = request, device or 0
+        rows, groups, _, is_sparse = request
+        self._on_gpu = None if device is None else launcher.Sort(labels, rows, groups, is_sparse, device)
 
     def sort(self, index: Tensor, address: int, kept: dict[Any, Kept] | None = None) -> Tensor:
         """A kept sort serves one stream, or one capture on it. So every replay of a graph sorts anew."""
@@ -46,10 +45,10 @@ class Sorter:
         if kept is not None and self._request.groups <= MOST_SORTED:  # the copy has 32 bits for a key
             place = streams.current_place(self._device) if self._on_gpu else ()
         if kept is None or place is None:
-            return self._on_gpu.once(address) if self._on_gpu else _packed(index, self._request)
+            return self._on_gpu.run(address) if self._on_gpu else _packed(index, self._request)
         if (known := kept.get(key := (place, self._request))) is not None:
             if self._on_gpu:  # which finds out by itself if it must sort again
-                return self._on_gpu.to_keep(address, known)[0]
+                return self._on_gpu.run(address, known[1].data_ptr(), known[0])
             if torch.equal(known[1], index):
                 return known[0]
         if len(kept) >= MAX_KEPT_SORTS:
@@ -58,9 +57,10 @@ class Sorter:
         return known[0]
 
     def _new_to_keep(self, index: Tensor, address: int) -> Kept:
-        if self._on_gpu:
-            return self._on_gpu.to_keep(address)
-        return _packed(index, self._request), index.clone()
+        if not self._on_gpu:
+            return _packed(index, self._request), index.clone()
+        copy = launcher.allocator_for(self._device)((self._request.rows,), (1,), torch.int32)
+        return self._on_gpu.run(address, copy.data_ptr()), copy
 
 
 def unpacked(sort: Tensor, request: Request) -> tuple[Tensor, Tensor]:
@@ -74,7 +74,8 @@ def plain_sort(index: Tensor, groups: int) -> tuple[Tensor, Tensor]:
     request, index = Request(len(index), groups), index.resolve_neg()
     if not (index.is_cuda and can_sort(request.rows, groups, False)):
         return _sort_with_torch(index, request)
-    order, offsets = unpacked(Sorter(index, request).sort(index, memory.address_of(index)), request)
+    sorter = Sorter(Labels(NAMES[index.dtype], index.stride(0)), request, index.get_device())
+    order, offsets = unpacked(sorter.sort(index, memory.address_of(index)), request)
     return order & (2 ** row_bits(groups) - 1), offsets.clone()
 
 

@@ -7,6 +7,7 @@ import torch
 
 import cute_vsum
 from cute_vsum.device import workspace
+from cute_vsum.plan.groups import Labels
 from cute_vsum.plan.sort import DIGITS, SORT_LOADS, row_bits
 from cute_vsum.runtime import sorting
 
@@ -16,7 +17,8 @@ TILE = DIGITS * SORT_LOADS
 
 
 def sort(index, request, kept=None):
-    return sorting.Sorter(index, request).sort(index, index.data_ptr(), kept)
+    labels = Labels(str(index.dtype).removeprefix("torch."), index.stride(0), request.negatives)
+    return sorting.Sorter(labels, request, index.get_device()).sort(index, index.data_ptr(), kept)
 
 
 def assert_sorts(found, index, request):
