@@ -25,7 +25,7 @@ BAD_OFFSETS: Final = "offsets must not fall, and must lie between 0 and the numb
 LEAST_MEMORY_LIMIT: Final = 256 * MIB
 MEMORY_LIMIT_PER_ROW: Final = 48
 
-# From times on an NVIDIA H100 80GB HBM3, and used on every card.
+# From times on an NVIDIA H100 80GB HBM3 and an H200, and used on every card.
 SCATTER_THREADS_PER_MULTIPROCESSOR = 1024
 MOST_SCATTERED_COLUMNS = 8
 MOST_CACHED_OUTPUTS = 3 * 2**20  # with more, a plane leaves the L2 cache, and only single columns still gain

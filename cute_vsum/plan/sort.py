@@ -24,8 +24,8 @@ MOST_PASSES: Final = WORD_BITS // DIGIT_BITS
 RUN_SHARES: Final = 16
 MOST_RUNS: Final = 20
 
-# Reasoned, not measured.
-SORT_LOADS = 7  # an eighth spills registers before sm_90
+# From times on an NVIDIA H200, and used on every card.
+SORT_LOADS = 7  # an eighth gains little, and spills registers before sm_90
 SORT_BLOCKS_PER_MULTIPROCESSOR = 2
 LEAST_SPARSE_GROUPS_PER_ROW = 4
 
