@@ -1,8 +1,11 @@
 """A faster, more accurate and optionally exact `torch.sum` for NVIDIA GPUs."""
 
-from cute_vsum.api import Groups, clip_grad_norm_, mean, norm, reduce, reduce_all
+from cute_vsum.api import Groups, clip_grad_norm_, logsumexp, mean, norm, reduce, reduce_all, std, var
 from cute_vsum.exact_sum import ExactSum
 from cute_vsum.overriding import override
 
-__all__ = ["ExactSum", "Groups", "clip_grad_norm_", "mean", "norm", "override", "reduce", "reduce_all"]
+__all__ = [
+    "ExactSum", "Groups", "clip_grad_norm_", "logsumexp", "mean", "norm", "override", "reduce", "reduce_all",
+    "std", "var",
+]  # fmt: skip
 __version__ = "0.2.0"

@@ -42,13 +42,13 @@ class ExactSum:
 
         The options are those of `reduce`, and apply to each tensor. If it fails, nothing was added.
         """
-        reduction, others = exact_states.adding(weights, where, transform, ignore_nan)
+        reduction, others, extras = exact_states.adding(weights, where, transform, ignore_nan, tensors)
         if not others and (call := runtime.find(reduction, tensors, self._state, None)):
-            call.run(tensors, self._state)  # such tensors have passed the checks
+            call.run(tensors, self._state, extras)  # such tensors have passed the checks
         elif tensors:
             _check_untraced()
             self._check(reduction, tensors, others)
-            exact_states.add(self._state, reduction, tensors, others)
+            exact_states.add(self._state, reduction, tensors, others, extras)
         return self
 
     def _check(

@@ -1,20 +1,17 @@
-"""Two functions and an epilogue that the package does not have, written as docs/architecture.md says."""
+"""A function and an epilogue that the package does not have, written as docs/architecture.md says."""
 
 from contextlib import contextmanager
 from unittest import mock
 
 from cute_vsum.ir.epilogues import EPILOGUES, Epilogue
-from cute_vsum.ir.terms import FUNCTIONS, Function
+from cute_vsum.ir.functions import FUNCTIONS, Function
 
 LOG = Epilogue(
     "trial_log",
     function=lambda m, total: m.log(total),
     derivative=lambda m, change, log: change / m.exp(log),
 )
-TRIALS = {
-    "successor": Function(lambda m, x: x + 1, lambda m, x: [1]),
-    "reciprocal": Function(lambda m, x: 1 / x, lambda m, x: [-1 / (x * x)]),
-}
+TRIALS = {"successor": Function(lambda m, x: x + 1, lambda g, y, x: [g])}
 
 
 @contextmanager

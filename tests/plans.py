@@ -8,6 +8,7 @@ import torch
 
 from cute_vsum.ir.mappings import Along, Grouped
 from cute_vsum.ir.reduction import describe
+from cute_vsum.ops.tracing import trace
 from cute_vsum.plan import grids, groups
 from cute_vsum.plan.accumulators import choose_accumulator
 from cute_vsum.plan.groups import GroupPlanner, Order
@@ -61,7 +62,9 @@ def meta(shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def typed_for(tensors, dtype=None, **options):
+def typed_for(tensors, dtype=None, inputs=1, **options):
+    if callable(options.get("transform")):
+        options["value"], _ = trace(options.pop("transform"), tensors[:inputs], range(inputs))
     return TypedReduction(describe(result=NAMES.get(dtype), **options), tensors, None)
 
 
@@ -71,10 +74,11 @@ def planner_for(tensors, count, card=CARDS[90], **options):
     return Planner(typed.problem, accumulator, typed.reduction.strategy, card)
 
 
-def plan_of(x, card=CARDS[90], dim=None, weights=None, where=None, **options):
+def plan_of(x, card=CARDS[90], dim=None, weights=None, where=None, others=(), **options):
     """Take the arguments of `reduce`, and any others of `describe`. Each storage starts on a cache line."""
-    operands = [operand for operand in (x, weights, where) if operand is not None]
+    operands = [operand for operand in (x, *others, weights, where) if operand is not None]
     mapping = Along((dim,) if isinstance(dim, int) else dim and tuple(dim))
+    options |= {"inputs": 1 + len(others)}
     options |= {"mapping": mapping, "weighted": weights is not None, "masked": where is not None}
     typed = typed_for(operands, **options)
     layout = DimsLayout(typed, operands, None, None)

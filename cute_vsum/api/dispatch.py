@@ -5,12 +5,13 @@ Torch's dispatcher costs more than all the rest of a call.
 
 from collections.abc import Hashable
 from operator import index as as_index
+from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
 
 from cute_vsum import distributed
-from cute_vsum.api import jagged, magnitudes
+from cute_vsum.api import inputs, jagged, magnitudes
 from cute_vsum.api.arguments import Dims, key_of, reduction_of
 from cute_vsum.api.groups import Groups, grouping_of
 from cute_vsum.ir import (
@@ -32,7 +33,7 @@ from cute_vsum.support.torch_private import is_transformed, is_watched
 
 
 def run_one(
-    tensor: Tensor,
+    tensor: Any,
     out: Tensor | None,
     dim: Dims,
     keepdim: bool,
@@ -41,7 +42,7 @@ def run_one(
     weights: Tensor | None = None,
     by: Groups | None = None,
     value: Expression = INPUT,
-    transform: str | None = None,
+    transform: Any = None,
     ignore_nan: bool = False,
     epilogue: Epilogue = ROUND,
     precision: str = "high",
@@ -51,8 +52,13 @@ def run_one(
     extras: Extras = NO_EXTRAS,
     key: Hashable = None,
 ) -> Tensor:
-    """Sum one input. The options are those of `describe`, spelled out because `**` costs a microsecond."""
-    tensors, labels = [tensor] if weights is None else [tensor, weights], None
+    """Sum any but a list. The options of `describe` are spelled out, because `**` costs a microsecond."""
+    tensors, labels, names = [tensor], None, inputs.LONE
+    if transform is not None and callable(transform):
+        tensors, names, value, numbers = inputs.traced(transform, tensor)
+        transform, extras = None, Extras(numbers + extras.numbers) if numbers else extras
+    if weights is not None:
+        tensors.append(weights)
     if where is not None:
         tensors.append(where)
     if by is not None:
@@ -61,16 +67,16 @@ def run_one(
     dims, weighted, masked = key_of(dim, keepdim, ignore_nan), weights is not None, where is not None
     if key is None:  # the arguments stand in for the reduction, which takes a third of a call to build
         key = (
-            dims, keepdim, labels, weighted, masked, value, transform, ignore_nan, epilogue, precision,
-            strategy, dtype, default_float,
+            dims, keepdim, labels, weighted, masked, names, value, transform, ignore_nan, epilogue,
+            precision, strategy, dtype, default_float,
         )  # fmt: skip
         if call := find(key, tensors, out, extras.size):
             return run_prepared(call, tensors, out, extras)
     dims = (as_index(dims),) if type(dims) is int else dims  # which dynamo may have made symbolic
     mapping = Along(dims, keepdim) if labels is None else Grouped((0,) if dims is None else dims, labels)
     reduction = reduction_of(
-        mapping, dtype, default_float, value=value, transform=transform, weighted=weighted, masked=masked,
-        ignore_nan=ignore_nan, epilogue=epilogue, precision=precision, strategy=strategy,
+        mapping, dtype, default_float, inputs=names, value=value, transform=transform, weighted=weighted,
+        masked=masked, ignore_nan=ignore_nan, epilogue=epilogue, precision=precision, strategy=strategy,
     )  # fmt: skip
     return _run_new(key, reduction, tensors, out, extras)
 
@@ -100,7 +106,7 @@ def _run_new(
     everything = tensors if out is None else (*tensors, out)
     if distributed.has_dtensor(everything):
         if isinstance(reduction.mapping, Listed):
-            return distributed.run_list(reduction, tensors, out)
+            return distributed.run_list(reduction, tensors, out, extras=extras)
         return distributed.run_one(reduction, tensors, out, extras)
     if not tensors or is_watched() or not memory.are_plain(everything):
         return _through_operator(reduction, tensors, out, extras)

@@ -11,11 +11,14 @@ from cute_vsum.ir.reduction import SQUARED_MAGNITUDE
 from cute_vsum.runtime import checks
 from cute_vsum.support import Tensors
 
+MASKED = ("where", SQUARED_MAGNITUDE, 1)
+
 
 def are_complex(reduction: Reduction, tensors: Tensors) -> bool:
-    if reduction.term != SQUARED_MAGNITUDE or isinstance(reduction.mapping, Grouped):
+    if reduction.term not in (SQUARED_MAGNITUDE, MASKED) or isinstance(reduction.mapping, Grouped):
         return False
-    return any([_is_complex(tensor) for tensor in tensors])  # noqa: C419 (dynamo cannot trace a generator here)
+    inputs = tensors[:1] if isinstance(reduction.mapping, Along) else tensors
+    return any([_is_complex(tensor) for tensor in inputs])  # noqa: C419 (dynamo cannot trace a generator here)
 
 
 def run(
@@ -25,6 +28,10 @@ def run(
     if not isinstance(mapping, Along):
         return run_real(reduction, parts, out)
     shape = tensors[0].shape
+    if len(tensors) > 1:  # a mask, which must fit the numbers and then serves both their parts
+        checks.check_tensor(tensors[1], "where")
+        checks.check_shapes(reduction, tensors, None, None)
+        parts[1] = tensors[1][..., None]
     dims = resolved(mapping.dims, len(shape))
     reduction = reduction.replaced(Along(None if dims is None else (*dims, len(shape)), mapping.keepdim))
     if out is None:

@@ -9,19 +9,21 @@ from torch import Tensor
 from cute_vsum.api.arguments import Dims
 from cute_vsum.api.dispatch import run_one
 from cute_vsum.api.groups import Groups
-from cute_vsum.ir import MEAN, Extras, Precision
+from cute_vsum.api.inputs import Inputs
+from cute_vsum.ir import MEAN, Extras, Precision, Transform
 
 NAN_IF_EMPTY = Extras((nan,))
 
 
 def mean(
-    tensor: Tensor,
+    tensor: Inputs,
     out: Tensor | None = None,
     *,
     dim: Dims = None,
     keepdim: bool = False,
     dtype: torch.dtype | None = None,
     precision: Precision = "high",
+    transform: Transform | None = None,
     where: Tensor | None = None,
     weights: Tensor | None = None,
     ignore_nan: bool = False,
@@ -38,5 +40,6 @@ def mean(
     extras = NAN_IF_EMPTY if empty is nan else Extras((float(empty),))
     return run_one(
         tensor, out, dim, keepdim, where=where, weights=weights, by=by, epilogue=MEAN, extras=extras,
-        dtype=dtype, precision=precision, ignore_nan=ignore_nan, default_float=torch.get_default_dtype(),
+        dtype=dtype, precision=precision, transform=transform, ignore_nan=ignore_nan,
+        default_float=torch.get_default_dtype(),
     )  # fmt: skip

@@ -25,6 +25,7 @@ def norm(
     keepdim: bool = False,
     dtype: torch.dtype | None = None,
     precision: Precision = "high",
+    where: Tensor | None = None,
     by: Groups | None = None,
     each: bool = False,
     group: "dist.ProcessGroup | None" = None,
@@ -36,7 +37,7 @@ def norm(
 
     Args:
         ord: 1 or 2. Complex input is allowed for 2.
-        dim, keepdim, by: For one tensor, as in `reduce`.
+        dim, keepdim, where, by: For one tensor, as in `reduce`.
         dtype: By default the input's real float type, or for integers torch's default one.
         precision: As in `reduce`, but squares are never accumulated in float32.
         each: Return a vector of each tensor's norm.
@@ -50,15 +51,15 @@ def norm(
     (value, epilogue, own_precision), default = norm_of_order(ord, precision), torch.get_default_dtype()
     if isinstance(tensor, Tensor) and each is False and group is None:
         return run_one(
-            tensor, out, dim, keepdim, by=by, value=value, epilogue=epilogue, precision=own_precision,
-            dtype=dtype, default_float=default,
+            tensor, out, dim, keepdim, where=where, by=by, value=value, epilogue=epilogue,
+            precision=own_precision, dtype=dtype, default_float=default,
         )  # fmt: skip
 
     mapping = listed(each)
     reduction = reduction_of(mapping, dtype, default, value=value, epilogue=epilogue, precision=own_precision)
-    if dim is not None or keepdim is not False or by is not None:
+    if dim is not None or keepdim is not False or by is not None or where is not None:
         raise ValueError(
-            "by, dim and keepdim are for one tensor, without each or group; call norm on every tensor"
+            "where, by, dim and keepdim are for one tensor, without each or group; call norm on every tensor"
         )
     if group is None:
         return run(reduction, as_list(tensor), out)

@@ -1,17 +1,20 @@
 """The front door."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from cute_vsum.api.arguments import Dims, key_of
 from cute_vsum.api.dispatch import run_one, run_prepared
 from cute_vsum.api.groups import Groups
+from cute_vsum.api.inputs import Inputs
 from cute_vsum.ir import NO_EXTRAS, Precision, Strategy, Transform
 from cute_vsum.runtime import find
 
 
 def reduce(
-    tensor: Tensor,
+    tensor: Inputs,
     out: Tensor | None = None,
     *,
     dim: Dims = None,
@@ -28,7 +31,8 @@ def reduce(
     """Sum `tensor`, on its device and the current stream, without waiting for the GPU.
 
     Args:
-        tensor: A CUDA or CPU tensor of any strides.
+        tensor: A CUDA or CPU tensor of any strides. With a function as `transform`, it may be a tuple of up
+            to eight, which broadcast.
         out: Where to write the result, which is then returned. One element for a total.
         dim: The dimension or dimensions to sum, as in `torch.sum`. All of them by default.
         keepdim: Keep the summed dimensions, with extent 1.
@@ -37,7 +41,8 @@ def reduce(
         precision: "high" accumulates in float64 and rounds once. "fast" accumulates in float32.
             "exact" gives the correctly rounded real-number sum, the same on every device.
         strategy: How a total's thread blocks combine their sums. All but "atomic" are repeatable.
-        transform: Sum absolute values or squares, taken after widening.
+        transform: "abs" or "square", taken after widening; or a function of one element of each input, in
+            torch's pointwise operations. That runs inside the sum, in float32 unless an input is float64.
         where: A bool tensor that broadcasts to the input. A position where it is False adds nothing and
             gets a zero gradient, whatever it holds.
         weights: A real tensor that broadcasts to the input. It multiplies the transformed values, after
@@ -47,11 +52,13 @@ def reduce(
             number of groups as its extent.
     """
     key = None
-    if weights is None and where is None and by is None:  # the commonest call looks itself up, to save time
+    # The commonest call looks itself up, to save time.
+    if weights is None and where is None and by is None and (transform is None or not callable(transform)):
         if (dim is not None and type(dim) is not int) or keepdim is not False or ignore_nan is not False:
             dim = key_of(dim, keepdim, ignore_nan)
         key = dim, keepdim, dtype, precision, strategy, transform, ignore_nan
-        if call := find(key, own := (tensor,), out, None):
+        own: Any = (tensor,)
+        if call := find(key, own, out, None):
             return run_prepared(call, own, out, NO_EXTRAS) if call.requires_grad else call.run(own, out)[0]
     return run_one(
         tensor, out, dim, keepdim, where=where, weights=weights, by=by, key=key,

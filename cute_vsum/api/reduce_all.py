@@ -8,6 +8,7 @@ from torch import Tensor
 from cute_vsum.api.arguments import as_list, listed, reduction_of
 from cute_vsum.api.dispatch import run
 from cute_vsum.ir import Precision, Transform
+from cute_vsum.ops import tracing
 
 
 def reduce_all(
@@ -25,5 +26,7 @@ def reduce_all(
     No tensors give zero. With `each`, the result is a vector of each tensor's total. The other arguments
     are those of `reduce`. DTensors may be among them, from any meshes; the result is a plain tensor.
     """
-    reduction = reduction_of(listed(each), dtype, precision=precision, transform=transform)
-    return run(reduction, as_list(tensors), out)
+    tensors = as_list(tensors)
+    value, named, extras = tracing.of_each(transform, tensors)
+    reduction = reduction_of(listed(each), dtype, precision=precision, value=value, transform=named)
+    return run(reduction, tensors, out, extras)

@@ -8,7 +8,7 @@ from cute_vsum.cpu import limbs, terms
 from cute_vsum.cpu.arrays import Array, operands_of, view_of
 from cute_vsum.cpu.sums import BOX_COLUMNS, BOX_ELEMENTS, Chunks, Summation, ieee_arithmetic, store, to_store
 from cute_vsum.plan import layout
-from cute_vsum.plan.arguments import bind_data
+from cute_vsum.plan.arguments import Data, bind_data
 from cute_vsum.plan.layout import Axis, Job
 from cute_vsum.plan.superaccumulator import carry
 
@@ -44,10 +44,10 @@ class CpuLaunch(NamedTuple):
         most_rows = self.summation.most_rows(self.terms_each, length)
         with ieee_arithmetic():
             if not problem.epilogue.rounds:
-                return self._add_to_state(self._chunks(operands, (), 1, length), data.out)
+                return self._add_to_state(self._chunks(operands, data, (), 1, length), data.out)
             for box in layout.boxes(shape, most_rows):
                 rows = prod(piece.stop - piece.start for piece in box)
-                chunks = self._chunks(operands, box, rows, length)
+                chunks = self._chunks(operands, data, box, rows, length)
                 outcome = self.summation.sum(chunks, rows, self.terms_each, length, data.numbers)
                 for address, name, parts in to_store(problem, data, outcome):
                     store(_part(view_of(address, name, shape, strides), box), parts, name)
@@ -56,10 +56,12 @@ class CpuLaunch(NamedTuple):
         is_columns = self.kept and self.summed and 0 < self.kept[-1][1] < self.summed[-1][1]
         return min(self.kept[-1][0], BOX_COLUMNS) if is_columns else 1
 
-    def _chunks(self, operands: list[Array], outputs: tuple[slice, ...], rows: int, length: int) -> Chunks:
+    def _chunks(
+        self, operands: list[Array], data: Data, outputs: tuple[slice, ...], rows: int, length: int
+    ) -> Chunks:
         for box in layout.boxes([axis[0] for axis in self.summed], length):
             parts = [_part(array, outputs + box).reshape(rows, -1) for array in operands]
-            yield terms.products(self.summation.problem, parts)
+            yield terms.products(self.summation.problem, parts, data.term_numbers)
 
     def _add_to_state(self, chunks: Chunks, address: int) -> None:
         (total,) = self.summation.states_of(chunks, 1)

@@ -75,9 +75,8 @@ class CpuGroupsLauncher:
             chosen, boxed = segments.part(part), [operand[:, *box] for operand in operands]
             shape = len(chosen.groups), *boxed[0].shape[1:]
             held = target(data.out, self._problem.result)[:, *box]
-            chunks = self._chunks(
-                chosen, length, boxed, held[chosen.groups] if self._problem.has_initial else None
-            )
+            initial = held[chosen.groups] if self._problem.has_initial else None
+            chunks = self._chunks(chosen, length, boxed, data, initial)
             outcome = self._summation.sum(chunks, int(np.prod(shape)), padded, length, data.numbers)
             for address, name, parts in to_store(self._problem, data, outcome):
                 whole = target(address, name)
@@ -85,7 +84,7 @@ class CpuGroupsLauncher:
                 whole[:, *box][chosen.groups] = results
 
     def _chunks(
-        self, segments: Segments, length: int, operands: list[Array], initial: Array | None
+        self, segments: Segments, length: int, operands: list[Array], data: Data, initial: Array | None
     ) -> Chunks:
         """An initial value follows its group's last row."""
         columns, lengths = operands[0].shape[1:], segments.lengths[:, None]
@@ -102,4 +101,4 @@ class CpuGroupsLauncher:
                 parts[0][is_next], present = initial[is_next.any(1)], present | is_next
             parts.append(np.broadcast_to(present[..., *[None] * len(columns)], parts[0].shape))
             *boxes, is_present = (np.moveaxis(part, 1, -1).reshape(-1, length) for part in parts)
-            yield terms.products(self._problem, boxes, is_present)
+            yield terms.products(self._problem, boxes, data.term_numbers, is_present)

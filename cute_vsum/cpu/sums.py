@@ -11,6 +11,7 @@ import torch
 from cute_vsum.cpu import exact, functions, limbs, rounding, terms
 from cute_vsum.cpu.arrays import Array, view_of
 from cute_vsum.ir import Outcome, Problem, Product, dtypes
+from cute_vsum.ir.summaries import Summary, Words
 from cute_vsum.plan.accumulators import Accumulator
 from cute_vsum.plan.arguments import Data
 
@@ -32,8 +33,10 @@ class Summation(NamedTuple):
 
     def sum(self, chunks: Chunks, rows: int, count: int, length: int, numbers: Sequence[float]) -> Outcome:
         problem, word = self.problem, self.accumulator.word
-        if self._needs_states(count, length):
-            totals: list[Any] = list(map(limbs.leading_bits, self.states_of(chunks, rows)))
+        if problem.epilogue.summary is not None:
+            totals: list[Any] = [_summarized(problem.epilogue.summary, problem.value_type, chunks, rows)]
+        elif self._needs_states(count, length):
+            totals = list(map(limbs.leading_bits, self.states_of(chunks, rows)))
         elif self.accumulator.has_cells:
             totals = [exact.totals_of(channel, problem.intermediate) for channel in next(chunks)]
         else:
@@ -89,6 +92,21 @@ def _pairwise_sum(rows: Array) -> Array:
             folded[:, -1] += rows[:, -1]
         rows = folded
     return rows[:, 0]
+
+
+def _summarized(summary: Summary, real: str, chunks: Chunks, rows: int) -> Words:
+    """Summarize each term by itself, and merge those in pairs."""
+    running = (np.zeros(rows),) * summary.words
+    for ((value, counts),) in chunks:
+        shape = rows, 1 << (value.value.shape[1] - 1).bit_length()
+        padding = (0, 0), (0, shape[1] - value.value.shape[1])
+        term = np.pad(value.value, padding), np.pad(np.broadcast_to(counts.value, value.value.shape), padding)
+        words = summary.add(functions, (np.zeros(shape),) * summary.words, [term], real)
+        while words[0].shape[1] > 1:
+            left, right = zip(*(np.hsplit(word, 2) for word in words), strict=True)
+            words = summary.merge(functions, left, right, real)
+        running = summary.merge(functions, running, tuple(word[:, 0] for word in words), real)
+    return running
 
 
 def round_state(state: int, result: str, out: int) -> None:

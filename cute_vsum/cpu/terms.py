@@ -14,11 +14,13 @@ from cute_vsum.ir.dtypes import TYPES
 from cute_vsum.plan import superaccumulator
 
 
-def products(problem: Problem, boxes: Sequence[Array], present: Array | bool = True) -> list[Product]:
+def products(
+    problem: Problem, boxes: Sequence[Array], numbers: Sequence[float], present: Array | bool = True
+) -> list[Product]:
     """Return what to add to each channel. A box has a row for each output."""
     values = map(decode, boxes, problem.operands)
     operands = [[array.real, array.imag] if np.iscomplexobj(array) else [array] for array in values]
-    (*parts, weights), counted = problem.products(functions, operands, present)
+    (*parts, weights), counted = problem.products(functions, operands, numbers, present)
     return [*parts, weights or (Factor(TYPES["bool"], counted),)][: problem.channels]
 
 

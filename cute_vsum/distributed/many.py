@@ -9,7 +9,7 @@ from torch import Tensor
 from cute_vsum import runtime
 from cute_vsum.distributed import ranks, shards, shares, subtotals
 from cute_vsum.distributed.shares import Kind, Share, kinds_of
-from cute_vsum.ir import ROUND, Listed, Reduction
+from cute_vsum.ir import NO_EXTRAS, ROUND, Extras, Listed, Reduction
 from cute_vsum.ops import operator
 from cute_vsum.runtime import checks, memory, states
 from cute_vsum.support import Tensors
@@ -18,7 +18,11 @@ from cute_vsum.support.torch_private import is_watched
 
 @ranks.between_graphs
 def run_list(
-    reduction: Reduction, tensors: Tensors, out: Tensor | None, kinds: Sequence[Kind] = ()
+    reduction: Reduction,
+    tensors: Tensors,
+    out: Tensor | None,
+    kinds: Sequence[Kind] = (),
+    extras: Extras = NO_EXTRAS,
 ) -> Tensor:
     """Sum tensors of any meshes and devices, whose kinds may be known. Plain ones count as replicated."""
     kinds = kinds or checked_kinds(tensors)
@@ -28,11 +32,11 @@ def run_list(
     reduction, device = reduction.replaced(result=checks.NAMES[dtype]), tensors[0].device
     with torch.no_grad(), shares.all_present(tensors, kinds) as found:
         if each:
-            result = _each(reduction, dtype, found, device)
+            result = _each(reduction, extras, dtype, found, device)
         elif len(found) == 1 and not found[0].groups:
-            result = _sum_here(reduction, found[0].tensors)
+            result = _sum_here(reduction, found[0].tensors, extras)
         else:
-            exact, rough = met_subtotals(reduction, dtype, found, device)
+            exact, rough = met_subtotals(reduction, dtype, found, device, extras)
             if exact is not None and not len(rough):
                 result = subtotals.of_states(exact, dtype, reduction.epilogue)
             else:
@@ -72,13 +76,17 @@ def delivered(result: Tensor, out: Tensor | None) -> Tensor:
 
 
 def met_subtotals(
-    reduction: Reduction, dtype: torch.dtype, found: Sequence[Share], device: torch.device
+    reduction: Reduction,
+    dtype: torch.dtype,
+    found: Sequence[Share],
+    device: torch.device,
+    extras: Extras = NO_EXTRAS,
 ) -> tuple[Tensor | None, Tensor]:
     """Return the states of the shares that need them, if any, and a vector of all ranks' other subtotals."""
     wide = subtotals.subtotal_type(dtype, reduction.epilogue)
     exact, rough = None, [torch.empty(0, dtype=wide, device=device)]
     for share in found:
-        are_states, met = _met(reduction, dtype, share, [share.tensors])
+        are_states, met = _met(reduction, extras, dtype, share, [share.tensors])
         if share.counts and are_states:
             exact = met[0].to(device) if exact is None else exact + met[0].to(device)
         elif share.counts:
@@ -101,10 +109,12 @@ def met_maxima(found: Sequence[Share], device: torch.device) -> Tensor:
     return torch.cat(maxima)
 
 
-def _each(reduction: Reduction, dtype: torch.dtype, found: Sequence[Share], device: torch.device) -> Tensor:
+def _each(
+    reduction: Reduction, extras: Extras, dtype: torch.dtype, found: Sequence[Share], device: torch.device
+) -> Tensor:
     by_position: dict[int, Tensor] = {}
     for share in found:
-        results = _each_of(reduction, dtype, share)
+        results = _each_of(reduction, extras, dtype, share)
         if len(found) == 1 and share.positions == sorted(share.positions):
             return results
         by_position.update(zip(share.positions, results.to(device).unbind(), strict=True))
@@ -112,29 +122,32 @@ def _each(reduction: Reduction, dtype: torch.dtype, found: Sequence[Share], devi
     return torch.stack(ordered) if ordered else torch.empty(0, dtype=dtype, device=device)
 
 
-def _each_of(reduction: Reduction, dtype: torch.dtype, share: Share) -> Tensor:
+def _each_of(reduction: Reduction, extras: Extras, dtype: torch.dtype, share: Share) -> Tensor:
     if not share.groups:
-        return _sum_here(reduction, share.tensors)
-    are_states, met = _met(reduction, dtype, share, [[tensor] for tensor in share.tensors])
+        return _sum_here(reduction, share.tensors, extras)
+    are_states, met = _met(reduction, extras, dtype, share, [[tensor] for tensor in share.tensors])
     if are_states:
         return torch.stack([subtotals.of_states(own, dtype, reduction.epilogue) for own in met])
     return subtotals.rounded(met, dtype, reduction.epilogue)
 
 
-def _met(reduction: Reduction, dtype: torch.dtype, share: Share, sublists: list[Any]) -> tuple[bool, Tensor]:
+def _met(
+    reduction: Reduction, extras: Extras, dtype: torch.dtype, share: Share, sublists: list[Any]
+) -> tuple[bool, Tensor]:
     """Return each sublist's states, added over the ranks; or else every rank's subtotals. Tell which."""
     wide = subtotals.subtotal_type(dtype, reduction.epilogue)
     if not states.is_needed(reduction.precision, dtype, share.tensors[0].dtype):
-        own = _sum_here(reduction._replace(result=checks.NAMES[wide], epilogue=ROUND), share.tensors)
+        own = _sum_here(reduction._replace(result=checks.NAMES[wide], epilogue=ROUND), share.tensors, extras)
         return False, ranks.gather(own[None], share.groups)
     totals = states.zero(share.tensors[0].device, len(sublists), 1 + wide.is_complex)
     for targets, tensors in zip(totals, sublists, strict=True):
-        subtotals.add_to_states(targets, reduction, tensors)
+        subtotals.add_to_states(targets, reduction, tensors, (), extras)
     ranks.add_states(totals, share.groups)
     return True, totals
 
 
-def _sum_here(reduction: Reduction, tensors: Tensors) -> Tensor:
+def _sum_here(reduction: Reduction, tensors: Tensors, extras: Extras) -> Tensor:
     """A shard may be a subclass, such as the result of a collective that has yet to finish."""
-    is_plain = not is_watched() and memory.are_plain(tensors)
-    return (runtime.run(reduction, tensors) if is_plain else operator.call(reduction, tensors))[0]
+    if not is_watched() and memory.are_plain(tensors):
+        return runtime.run(reduction, tensors, None, operator.with_floats(extras))[0]
+    return operator.call(reduction, tensors, extras)[0]

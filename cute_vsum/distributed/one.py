@@ -84,6 +84,11 @@ def _check_can_meet(
             f"dim {crossed[0]} is sharded, and by cannot group rows across ranks; "
             "redistribute the tensor so that this dim is whole"
         )
+    if crossed and reduction.epilogue.summary is not None:
+        raise ValueError(
+            f"dim {crossed[0]} is sharded, and var, std and logsumexp do not reach across ranks; "
+            "redistribute the tensor so that this dim is whole"
+        )
     if crossed and is_exact and len(summed) < len(shape):
         raise ValueError(
             f"dim {crossed[0]} is sharded, and only a total can be exact across ranks; "

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from cute_vsum import cpu
-from cute_vsum.ir import ROUND, Along, Epilogue, Problem, Reduction, dtypes, factored
+from cute_vsum.ir import ROUND, Along, Epilogue, Extras, Problem, Reduction, dtypes, factored
 from cute_vsum.ops import exact_states, operator
-from cute_vsum.ops.products import counted
+from cute_vsum.ops.formulas import counted
 from cute_vsum.runtime.checks import DTYPES, NAMES
 from cute_vsum.support import Tensors
 
@@ -20,25 +20,29 @@ WORD = 2.0**64
 Numbers = Sequence[float]  # the epilogue's
 
 
-def add_to_states(targets: Tensor, reduction: Reduction, tensors: Tensors, others: Tensors = ()) -> None:
+def add_to_states(
+    targets: Tensor, reduction: Reduction, tensors: Tensors, others: Tensors, extras: Extras
+) -> None:
     """Add real parts to the first state, and imaginary ones to the next. `others` are the later operands."""
     parts = [tensors]
     if len(targets) > 1 and any(map(Tensor.is_complex, tensors)):
         # A NaN in either part drops both.
-        if (mask := counted(factored(reduction.term), [tensors[0], *others], [])) is not None:
+        if (mask := counted(factored(reduction.term), [tensors[0], *others], (), [])) is not None:
             reduction, others = reduction.masked(), [*others, mask]
         parts = [list(map(torch.real, tensors)), [tensor.imag for tensor in tensors if tensor.is_complex()]]
     for state, part in zip(targets, parts, strict=False):
-        exact_states.add(state, exact_states.into_state(reduction), part, others)
+        exact_states.add(state, exact_states.into_state(reduction), part, others, extras)
 
 
-def pieces_of(reduction: Reduction, operands: Tensors, wide: torch.dtype, count: int) -> Tensor:
+def pieces_of(
+    reduction: Reduction, operands: Tensors, extras: Extras, wide: torch.dtype, count: int
+) -> Tensor:
     """Return values of the type `wide` that add up, along dimension 0, to this rank's subtotals.
 
     Every rank has as many: two where `count` integer terms could need more than float64's 53 bits.
     """
     precision = "high" if reduction.precision == "exact" else reduction.precision
-    nearest = operator.call(reduction._replace(result=NAMES[wide], precision=precision), operands)[0]
+    nearest = operator.call(reduction._replace(result=NAMES[wide], precision=precision), operands, extras)[0]
     problem = Problem(tuple(NAMES[operand.dtype] for operand in operands), factored(reduction.term))
     may_be_rounded = problem.is_integer and count << sum(factor.highest for factor in problem.factors) > 2**53
     if wide == torch.int64 or not may_be_rounded:

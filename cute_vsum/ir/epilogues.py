@@ -1,10 +1,11 @@
 """The epilogue: what becomes of an output's unrounded sum."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Final
 
-from cute_vsum.ir.terms import Math
+from cute_vsum.ir.functions import Math
+from cute_vsum.ir.summaries import Exponentials, Moments, Summary
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +23,8 @@ class Epilogue:
     # Takes a `Math`, a change and the function's unrounded result. Returns the change times the slope there.
     derivative: Callable[[Math, Any, Any], Any] | None = field(default=None, repr=False)
     rounds: bool = True  # or else the result is an exact state, which can be added to and rounded later
+    # Kept in the place of the sum. It does any division itself, and is given the call's number.
+    summary: Summary | None = field(default=None, repr=False)
 
     @property
     def is_identity(self) -> bool:
@@ -60,5 +63,9 @@ ROUND: Final = Epilogue("round")
 MEAN: Final = Epilogue("mean", divides=True)
 ROOT: Final = Epilogue("root", function=lambda m, total: m.sqrt(total), derivative=_through_root)
 UNROUNDED: Final = Epilogue("unrounded", rounds=False)
+VARIANCE: Final = Epilogue("variance", divides=True, summary=Moments())
+DEVIATION: Final = replace(ROOT, name="deviation", divides=True, summary=VARIANCE.summary)
+# With a function, the unrounded result is kept, and its derivative needs that.
+LOGSUMEXP: Final = Epilogue("logsumexp", function=lambda m, total: total, summary=Exponentials())
 
-EPILOGUES: Final = {epilogue.name: epilogue for epilogue in (ROUND, MEAN, ROOT, UNROUNDED)}
+EPILOGUES: Final = {own.name: own for own in (ROUND, MEAN, ROOT, UNROUNDED, VARIANCE, DEVIATION, LOGSUMEXP)}

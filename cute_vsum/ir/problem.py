@@ -5,12 +5,13 @@ from functools import reduce
 from operator import and_
 from typing import Any, NamedTuple
 
-from cute_vsum.ir import dtypes
+from cute_vsum.ir import dtypes, formulas
 from cute_vsum.ir.dtypes import TYPES, Type
 from cute_vsum.ir.epilogues import ROUND, Epilogue
+from cute_vsum.ir.functions import Math
 from cute_vsum.ir.mappings import Grouped
 from cute_vsum.ir.reduction import Reduction
-from cute_vsum.ir.terms import Factored, Math, evaluate, factored
+from cute_vsum.ir.terms import Factored, factored
 
 
 class Factor(NamedTuple):
@@ -58,9 +59,15 @@ class Problem(NamedTuple):
 
     @property
     def value_type(self) -> str:
-        """The real type of the term's value. Functions are computed in float32, except of a float64."""
-        scalar = TYPES[self.operands[0]].scalar
-        return "float32" if self.term.is_computed and scalar != "float64" else scalar
+        """The real type of the term's value."""
+        if self.epilogue.summary is None:
+            return self.term.value_type(self.operands)
+        return "float32" if TYPES[self.operands[0]].bits <= TYPES["float32"].bits else "float64"
+
+    @property
+    def is_light(self) -> bool:
+        """Whether a term takes next to no arithmetic, and so few registers."""
+        return not self.term.is_computed and self.epilogue.summary is None
 
     @property
     def factors(self) -> tuple[Type, ...]:
@@ -79,11 +86,12 @@ class Problem(NamedTuple):
     def sums_divisor(self) -> bool:
         """Whether a divisor must be summed too, as it is not just the number of elements."""
         is_uneven = self.term.is_selective or self.term.is_weighted or self.lengths == "counted"
-        return self.epilogue.divides and is_uneven
+        return self.epilogue.divides and is_uneven and self.epilogue.summary is None
 
     @property
     def keeps_divisor(self) -> bool:
-        return self.sums_divisor or (self.epilogue.divides and self.lengths != "equal")
+        is_known = self.lengths == "equal" and self.epilogue.summary is None
+        return self.sums_divisor or (self.epilogue.divides and not is_known)
 
     @property
     def channels(self) -> int:
@@ -91,8 +99,8 @@ class Problem(NamedTuple):
 
     @property
     def negated_channels(self) -> tuple[bool, ...]:
-        """A sign is applied to the sum, once, unless a function must see it first."""
-        real = (self.is_negated and not self.term.is_transformed) != self.are_weights_negated
+        """A sign is applied to the sum, once."""
+        real = self.is_negated != self.are_weights_negated
         parts = (real, real != self.is_conjugated)[: self.parts]
         return parts + (self.are_weights_negated,) * self.sums_divisor
 
@@ -117,19 +125,22 @@ class Problem(NamedTuple):
         """Whether an exact sum's division needs more bits than the float64 nearest to each total has."""
         return self.epilogue.divides and self.result_scalar == "float64"
 
-    def products(self, m: Math, operands: Sequence[list[Any]], present: Any) -> tuple[list[Product], Any]:
+    def products(
+        self, m: Math, operands: Sequence[list[Any]], numbers: Sequence[Any], present: Any
+    ) -> tuple[list[Product], Any]:
         """Interpret the term, for the kernels and the CPU alike. Take the parts of each operand.
 
         Return the product for each part and for the weights' sum, which are zero where a position does
         not count; and whether it does. Padding is not `present`. Its operands are zero bits, so it needs no
-        test of its own beside a mask, or where the term is an operand itself.
+        test of its own beside a mask, or where the term is an operand itself. A summary gets the value and
+        whether it counts, as if that were a product.
         """
         term, values = self.term, operands[0]
         weights = [] if term.weight is None else operands[term.weight]
         if term.is_computed:
-            value = m.convert(values[0], self.value_type)
-            values = [evaluate(m, term.value, [-value if self.is_negated else value])]
-        counted = present if self.sums_divisor or term.is_computed else True
+            inputs = [operand[0] for operand in operands[: term.inputs]]
+            values = [formulas.evaluate(m, term.value, inputs, numbers, self.value_type)]
+        counted = present if self.sums_divisor or not self.is_light else True
         if term.masks:
             counted = reduce(and_, (operands[mask][0] != 0 for mask in term.masks))
         if term.skips_nan:  # neither a square nor a sign makes or hides a NaN
@@ -139,12 +150,23 @@ class Problem(NamedTuple):
                 counted = counted & (probe == probe)
         if term.is_selective or term.is_computed:
             values, weights = ([m.or_zero(counted, part) for part in parts] for parts in (values, weights))
+        if self.epilogue.summary is not None:
+            value = m.convert(values[0], self.value_type)
+            pair = (
+                Factor(self.factors[0], 0 - value if self.is_negated else value),
+                Factor(TYPES["bool"], counted),
+            )
+            return [pair, ()], counted
         scale = tuple(Factor(self.factors[-1], weight) for weight in weights)
         powers = [(Factor(self.factors[0], value, term.is_absolute),) * term.power for value in values]
         return [*(power + scale for power in powers), scale], counted
 
     def outcome(self, m: Math, totals: Sequence[Any], count: Any, numbers: Sequence[Any]) -> Outcome:
         """Apply the signs and the epilogue to each channel's total: a number, or its `Leading` bits."""
+        if self.epilogue.summary is not None:  # whose words are the one total
+            value, divisor = self.epilogue.summary.result(m, totals[0], numbers)
+            value = self.epilogue.function(m, value) if self.epilogue.function else value
+            return self._with_auxiliaries([value], divisor, value)
         exact = totals if isinstance(totals[0], Leading) else None
         totals = [m.value_of(total, self.intermediate) for total in totals] if exact else totals
         signed = zip(totals, self.negated_channels, strict=True)
@@ -157,6 +179,9 @@ class Problem(NamedTuple):
         if exact and self.divides_exactly:
             quotients = self._refined(m, exact, count, quotients)
         values, unrounded = self.epilogue.apply(m, quotients, divisor, numbers)
+        return self._with_auxiliaries(values, divisor, unrounded)
+
+    def _with_auxiliaries(self, values: list[Any], divisor: Any, unrounded: Any) -> Outcome:
         return Outcome(values, [divisor] * self.keeps_divisor + [unrounded] * bool(self.epilogue.function))
 
     def _refined(self, m: Math, totals: Sequence[Leading], count: Any, rough: list[Any]) -> list[Any]:
@@ -184,12 +209,15 @@ def lower(
     problem, negated = Problem(tuple(types), term, epilogue, result), negated or [False] * len(types)
     return problem._replace(
         term=term._replace(
+            value=formulas.with_negated(term.value, tuple(negated[: term.inputs]))
+            if term.is_computed
+            else term.value,
             is_absolute=term.is_absolute and problem.factors[0].kind != "unsigned",
             # Integers have no NaN, but a mean has promised its divisors.
             skips_nan=term.skips_nan and (epilogue.divides or not problem.is_integer),
         ),
         lengths="equal" if grouped is None else "known",
-        is_negated=negated[0] and (term.is_computed or not term.is_transformed),
+        is_negated=negated[0] and not term.is_transformed,
         is_conjugated=is_conjugated,
         are_weights_negated=term.weight is not None and negated[term.weight],
         has_initial=grouped is not None and reduction.initial,

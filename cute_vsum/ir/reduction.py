@@ -7,7 +7,7 @@ from typing import Any, Final, Literal, NamedTuple, get_args
 
 from cute_vsum.ir.epilogues import EPILOGUES, ROOT, ROUND, Epilogue
 from cute_vsum.ir.mappings import MAPPINGS, TOTAL, Listed, Mapping
-from cute_vsum.ir.terms import FUNCTIONS, INPUT, MAGNITUDE, Expression
+from cute_vsum.ir.terms import INPUT, MAGNITUDE, NAMED_TRANSFORMS, Expression, factored
 
 Precision = Literal["high", "fast", "exact"]
 Strategy = Literal["auto", "single_pass", "two_pass", "atomic"]
@@ -51,7 +51,7 @@ class Reduction(NamedTuple):
 class Extras(NamedTuple):
     """What a call has beside its reduction and its tensors. A new value compiles nothing."""
 
-    numbers: tuple[float, ...] = ()  # for the epilogue
+    numbers: tuple[Any, ...] = ()  # floats: the term's, which in a graph may be tensors; then the epilogue's
     size: Any = None  # the groups, or the gathered rows: an int or a SymInt
     sorts: dict[Any, Any] | None = None  # where an index's sorts are kept from call to call
     # A sum by groups calls this once it has its kernels and its memory.
@@ -65,6 +65,7 @@ def describe(
     mapping: Mapping = TOTAL,
     *,
     value: Expression = INPUT,
+    inputs: tuple[str, ...] = (),
     transform: str | None = None,
     weighted: bool = False,
     masked: bool = False,
@@ -76,11 +77,11 @@ def describe(
     result: str | None = None,
     default_float: str | None = None,
 ) -> Reduction:
-    """Return the sum of `transform(value)`. Its operands are the input, any weights and any mask."""
+    """Return the sum of `transform(value)`. Its operands are the inputs, any weights and any mask."""
     precision = _chosen("precision", precision, PRECISIONS)
     strategy = _chosen("strategy", strategy, STRATEGIES)
-    transform = _chosen("transform", transform, (None, *FUNCTIONS))
-    operands: tuple[str, ...] = ("tensor",)
+    transform = _chosen("transform", transform, (None, *NAMED_TRANSFORMS), ", or a function")
+    operands = inputs or ("tensor",) * factored(value).inputs
     term = value if transform is None else (transform, value)
     if weighted:
         term, operands = ("weighted", term, len(operands)), (*operands, "weights")
@@ -90,10 +91,10 @@ def describe(
     return Reduction(operands, term, mapping, initial, epilogue, precision, strategy, result, default_float)
 
 
-def _chosen(name: str, option: Any, allowed: tuple[Any, ...]) -> Any:
+def _chosen(name: str, option: Any, allowed: tuple[Any, ...], others: str = "") -> Any:
     """Return our own string: an equal one, such as an enum's member, would be encoded as something else."""
     if not (option is None or isinstance(option, str)) or option not in allowed:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {option!r}")
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}{others}, not {option!r}")
     return allowed[allowed.index(option)]
 
 

@@ -6,35 +6,23 @@ weighted and masked are `("where", ("weighted", ("square", 0), 1), 2)`. From the
     ("skip_nan", term)        leaves out the positions where the term is NaN
     ("where", term, mask)     leaves out the positions where an operand is false
     ("weighted", value, w)    multiplies by an operand, in the accumulator and so with no rounding before it
-    (function, *values)       one of `FUNCTIONS`
-    0                         the input
+    ("square", value)         likewise by itself
+    ("abs", value)
+    0, or ("formula", ...)    the input; or a function of the first operands, as `formulas` has it
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Final, Literal, NamedTuple, TypeAlias
+from typing import Any, Final, Literal, NamedTuple, TypeAlias, get_args
 
 from cute_vsum.ir.dtypes import TYPES
 
 Expression: TypeAlias = int | tuple[Any, ...]
-# The functions of the DSL, of numpy or of torch, under the names that they share: `where`, `sqrt`, `exp`...
-Math: TypeAlias = Any
+NamedTransform = Literal["abs", "square"]
+Transform: TypeAlias = NamedTransform | Callable[..., Any]
 
+NAMED_TRANSFORMS: Final = get_args(NamedTransform)
 INPUT: Final = 0
 MAGNITUDE: Final = ("abs", INPUT)
-
-
-class Function(NamedTuple):
-    """Both take a `Math` and the arguments, which are floats: in a kernel, in arrays or in tensors."""
-
-    value: Callable[..., Any]
-    slopes: Callable[..., Sequence[Any]]  # the derivative in each argument
-
-
-FUNCTIONS: Final = {
-    "abs": Function(lambda m, x: abs(x), lambda m, x: [m.sign(x)]),
-    "square": Function(lambda m, x: x * x, lambda m, x: [2 * x]),
-}
-Transform = Literal["abs", "square"]  # the same names, for type checkers
 
 
 class Factored(NamedTuple):
@@ -43,20 +31,22 @@ class Factored(NamedTuple):
     An outermost `abs` or `square` is applied after that widening, so it loses nothing even of an integer.
     """
 
-    value: Expression = INPUT
+    value: Any = INPUT
     power: int = 1
     is_absolute: bool = False
     weight: int | None = None
     masks: tuple[int, ...] = ()
     skips_nan: bool = False
+    inputs: int = 1  # the operands that the value is made of
+    numbers: int = 0  # that it reads at run time
 
     @property
     def is_computed(self) -> bool:
-        return self.value != INPUT
+        return not isinstance(self.value, int)
 
     @property
     def is_transformed(self) -> bool:
-        return self.value != INPUT or self.power > 1 or self.is_absolute
+        return self.is_computed or self.power > 1 or self.is_absolute
 
     @property
     def is_weighted(self) -> bool:
@@ -67,11 +57,19 @@ class Factored(NamedTuple):
         """Whether some positions may not count."""
         return self.skips_nan or len(self.masks) > 0
 
+    def value_type(self, types: Sequence[str]) -> str:
+        """Return the value's real type. `types` are the operands', as they are for the next."""
+        if not self.is_computed:
+            return TYPES[types[0]].scalar
+        return "float64" if "float64" in types[: self.inputs] else "float32"
+
     def can_be_exact(self, types: Sequence[str]) -> bool:
-        """Products with a float64 would leave the superaccumulator's range. `types` are the operands'."""
+        """Products with a float64 would leave the superaccumulator's range."""
         # Not from `Problem.factors`: torch 2.8 cannot trace a property of a tuple that holds an epilogue.
-        factors = [types[0]] * self.power + ([] if self.weight is None else [types[self.weight]])
-        return len(factors) == 1 or "float64" not in [TYPES[name].scalar for name in factors]
+        factors = [self.value_type(types)] * self.power + (
+            [] if self.weight is None else [types[self.weight]]
+        )
+        return len(factors) == 1 or "float64" not in factors
 
 
 def factored(term: Any) -> Factored:
@@ -85,24 +83,8 @@ def factored(term: Any) -> Factored:
         power, term = 2, term[1]
     if _head(term) == "abs":
         is_absolute, term = power == 1, term[1]
-    return Factored(term, power, is_absolute, weight, masks, skips_nan)
-
-
-def evaluate(m: Math, value: Expression, operands: Sequence[Any]) -> Any:
-    if isinstance(value, int):
-        return operands[value]
-    name, *arguments = value
-    return FUNCTIONS[name].value(m, *(evaluate(m, argument, operands) for argument in arguments))
-
-
-def differentiate(m: Math, value: Expression, operands: Sequence[Any], position: int) -> Any:
-    """Return a value's derivative in one operand, by the chain rule."""
-    if isinstance(value, int):
-        return int(value == position)
-    name, *arguments = value
-    slopes = FUNCTIONS[name].slopes(m, *(evaluate(m, argument, operands) for argument in arguments))
-    inner = (differentiate(m, argument, operands, position) for argument in arguments)
-    return sum(slope * change for slope, change in zip(slopes, inner, strict=True))
+    inputs, numbers = (1, 0) if isinstance(term, int) else term[1:3]
+    return Factored(term, power, is_absolute, weight, masks, skips_nan, inputs, numbers)
 
 
 def _head(expression: Expression) -> str | None:

@@ -12,8 +12,8 @@ from cute_vsum.plan.spec import KernelSpec
 UNLIKELY = 0x7FA5A5A5
 
 
-def _fold(spec: KernelSpec, state: Uint32, vector: Vector) -> Uint32:
-    for word in vector.loads[0][0]:
+def _fold(spec: KernelSpec, state: Uint32, vectors: list[Vector]) -> Uint32:
+    for word in (word for vector in vectors for word in vector.loads[0][0]):
         state ^= word
     return state
 

@@ -19,12 +19,14 @@ from cute_vsum.plan.spec import KernelSpec
 def launch_tiles(spec: KernelSpec, given: Arguments) -> None:
     grid, geometry, count = MAPPINGS[spec.mapping].describe(spec, given)
     if cutlass.const_expr(spec.mapping in ("span", "list", "each")):
-        _launch(spec, given, grid._replace(tiles=Int64(1)), (geometry, target_of(given, count)), Int32(1))
+        _launch(
+            spec, given, grid._replace(tiles=Int64(1)), (geometry, target_of(spec, given, count)), Int32(1)
+        )
     else:
         first = Int64(0)
         while first < grid.tiles:
             tiles = cutlass.min(grid.tiles_per_launch, grid.tiles - first)
-            work = strided.for_tiles(geometry, first, tiles), target_of(given, count)
+            work = strided.for_tiles(geometry, first, tiles), target_of(spec, given, count)
             first += tiles
             _launch(spec, given, grid._replace(tiles=tiles), work, Int32(first == grid.tiles))
 

@@ -33,5 +33,5 @@ def signature(spec: KernelSpec) -> tuple[Any, ...]:
     """Return the arguments of `cute.compile`, with a stand-in for each run-time value."""
     places = bind(spec, count())
     others = {places.stream: cute.runtime.make_fake_stream()}
-    others |= {place: Float64(0) for place in places.data.numbers}
+    others |= {place: Float64(0) for place in places.data.term_numbers + places.data.numbers}
     return run_program, spec, *(others.get(place, Int64(0)) for place in flattened(places))

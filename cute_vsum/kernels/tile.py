@@ -11,6 +11,7 @@ from cute_vsum.kernels.finish import epilogue, fallback, repair
 from cute_vsum.kernels.finish.epilogue import Target
 from cute_vsum.kernels.load import dense, strided
 from cute_vsum.kernels.load.place import Place
+from cute_vsum.kernels.load.vectors import Vector
 from cute_vsum.kernels.primitives import control
 from cute_vsum.kernels.primitives.memory import Words
 from cute_vsum.plan.spec import KernelSpec
@@ -84,7 +85,12 @@ def _peek(spec: KernelSpec, geometry: Any, target: Target, block: Int64, blocks:
 
 def _accumulate(spec: KernelSpec, target: Target, place: Place, terms: Any) -> Any:
     start, add, settle, *_ = accumulation(spec)
-    return settle(spec, MAPPINGS[spec.mapping].feed(spec, add, start(spec), terms, place, target.workspace))
+
+    def add_terms(spec: KernelSpec, state: Any, vectors: list[Vector]) -> Any:
+        return add(spec, state, [vector._replace(numbers=target.term_numbers) for vector in vectors])
+
+    feed = MAPPINGS[spec.mapping].feed
+    return settle(spec, feed(spec, add_terms, start(spec), terms, place, target.workspace))
 
 
 def _sum_tile(spec: KernelSpec, geometry: Any, target: Target, place: Place, terms: Any) -> None:

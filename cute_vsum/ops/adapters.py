@@ -16,7 +16,7 @@ from cute_vsum.runtime import checks
 
 LIST_SINKS = {"total": ROUND, "root": ROOT}
 SINKS = {**LIST_SINKS, "mean": MEAN}
-UNLISTED_TENSORS = 6
+UNLISTED_TENSORS = 16  # a formula's inputs, and one more for each derivative
 
 Pair = tuple[Tensor, Tensor]  # the result, and its one auxiliary or an empty tensor
 
@@ -85,20 +85,22 @@ def _reduce_list(
 
 
 def _add_to_state(state: Tensor, tensors: list[Tensor], weights: Any, where: Any, *options: Any) -> Tensor:
-    reduction, others = exact_states.adding(weights, where, *options)
-    return exact_states.added(state, reduction, tensors, others)
+    reduction, others, extras = exact_states.adding(weights, where, *options)
+    return exact_states.added(state, reduction, tensors, others, extras)
 
 
-def _through_unlisted(text: str, tensors: list[Tensor], numbers: list[float], size: Any) -> list[Tensor]:
+def _through_unlisted(
+    text: str, tensors: list[Tensor], scalars: Any, numbers: list[float], size: Any
+) -> list[Tensor]:
     """The vmap of `is_grads_batched` and `vectorize` loops over an operator, unless it takes a list."""
     slots = [*tensors, *[None] * (UNLISTED_TENSORS - len(tensors))]
-    results = torch.ops.cute_vsum.reduction.unlisted(text, numbers, size, *slots)
+    results = torch.ops.cute_vsum.reduction.unlisted(text, [*map(float, scalars), *numbers], size, *slots)
     return [result for result in results if result.dtype != torch.bool]
 
 
 def _unlisted(text: str, numbers: list[float], size: Any, *slots: Tensor | None) -> tuple[Tensor, ...]:
     """No result is a bool, so those stand for the auxiliaries that are absent."""
-    results = torch.ops.cute_vsum.reduction.default(text, _present(slots), numbers, size)
+    results = torch.ops.cute_vsum.reduction.default(text, _present(slots), [], numbers, size)
     return *results, *(results[0].new_empty(0, dtype=torch.bool) for _ in range(3 - len(results)))
 
 

@@ -32,7 +32,7 @@ class Sum(torch_private.SingleLevelFunction):
         results, term = run(tensors, None, extras, True), _factored(reduction.term)
         is_bare = len(results) == 1 and reduction.term == INPUT and type(reduction.mapping) is Along
         inputs = list(map(_shape_and_type, tensors))
-        ctx.facts = reduction, term, extras.size, results[0].dtype, inputs, is_bare
+        ctx.facts = reduction, term, extras.size, extras.numbers, results[0].dtype, inputs, is_bare
         if not is_bare:
             needed = derivatives.needed_tensors(reduction, term, tensors, ctx.needs_input_grad[1:])
             ctx.save_for_backward(*needed, *results[1:])
@@ -44,7 +44,7 @@ class Sum(torch_private.SingleLevelFunction):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None, *others: Tensor | None) -> tuple[Tensor | None, ...]:
-        reduction, _, _, dtype, inputs, is_bare = ctx.facts
+        reduction, _, _, _, dtype, inputs, is_bare = ctx.facts
         if gradient is not None and gradient.is_sparse:  # as from an embedding; it would not broadcast
             gradient = (gradient * 1).to_dense()  # `to_dense` misreads values whose strides are zero
         shape, input_type = inputs[0]
@@ -76,6 +76,7 @@ def record_in_operator(reduction: Reduction, tensors: Tensors, extras: Extras) -
     if call is None and not torch_private.is_watched() and memory.are_plain(tensors):
         call = runtime.prepare(reduction, reduction, tensors, None, extras.size)
     if call is not None:  # a second trip through the dispatcher would double the cost
+        extras = operator.with_floats(extras)
         is_dual = any(_unpack(tensor).tangent is not None for tensor in tensors)
         if is_dual or (call.requires_grad and torch.is_grad_enabled()):
             return record(call.run, reduction, tensors, extras)
@@ -92,10 +93,11 @@ def _redispatch(backward: bool, forward: bool, call: Callable[[], Results], *_: 
 
 
 def _saved(ctx: Any, saved: Sequence[Any]) -> Saved:
-    reduction, term, size, dtype, inputs, _ = ctx.facts
+    reduction, term, size, numbers, dtype, inputs, _ = ctx.facts
     count = len(inputs) - len(reduction.mapping.tensors)
     tensors, auxiliaries = saved[: len(inputs)] or [None], list(saved[len(inputs) :])
     labels = tensors[count] if count < len(inputs) else None
     unrounded = auxiliaries.pop() if reduction.epilogue.function else None
     divisors = auxiliaries[0] if auxiliaries else None
-    return Saved(reduction, term, dtype, inputs[:count], tensors[:count], labels, size, divisors, unrounded)
+    own = inputs[:count], tensors[:count], numbers[: term.numbers]
+    return Saved(reduction, term, dtype, *own, labels, size, divisors, unrounded)

@@ -16,14 +16,22 @@ BatchDims = Sequence[int | None]
 
 
 def run_batched(
-    info: Any, batch_dims: tuple[Any, ...], text: str, tensors: list[Tensor], numbers: list[float], size: Any
+    info: Any,
+    batch_dims: tuple[Any, ...],
+    text: str,
+    tensors: list[Tensor],
+    scalars: Any,
+    numbers: list[float],
+    size: Any,
 ) -> tuple[list[Tensor], list[int]]:
     """Return the operator's results, and where the batch is in each."""
     reduction, dims = decode(text), batch_dims[1]
     has_own_labels = any(dim is not None for dim in dims[len(reduction.operands) :])
     is_one_call = not (isinstance(reduction.mapping, Listed) or has_own_labels or reduction.initial)
     run = _with_a_kept_dim if is_one_call else _sample_by_sample
-    results = run(reduction, tensors, Extras(tuple(numbers), size), dims, info.batch_size)
+    results = run(
+        reduction, tensors, operator.extras_of(reduction, scalars, numbers, size), dims, info.batch_size
+    )
     return list(results), [0] * len(results)
 
 

@@ -15,8 +15,7 @@ import torch
 from torch import Tensor
 
 from cute_vsum.ir import INPUT, MEAN, ROUND, TOTAL, Factored, Gathered, Grouped, Listed, Reduction, resolved
-from cute_vsum.ir.terms import differentiate
-from cute_vsum.ops import products, slabs
+from cute_vsum.ops import formulas, products, slabs, statistics
 from cute_vsum.ops.products import both, widened, widest
 from cute_vsum.ops.saved import Saved
 from cute_vsum.runtime.checks import NAMES
@@ -38,6 +37,7 @@ def needed_tensors(
 ) -> Changes:
     """Return what backward reads, so that it keeps no input and no sort alive for nothing."""
     reads_input = term.is_transformed or term.skips_nan or (term.weight is not None and wanted[term.weight])
+    reads_input = reads_input or reduction.epilogue.summary is not None
     if isinstance(reduction.mapping, Listed):
         return tensors if reads_input else [None] * len(tensors)
     needed = [tensors[0] if reads_input else None, *tensors[1 : len(reduction.operands) + 1]]
@@ -62,15 +62,15 @@ def gradients(saved: Saved, gradient: Tensor | None, others: Changes, wanted: Se
     if isinstance(mapping, Listed):
         factors = factor.unbind() if mapping.each else [factor] * len(wanted)
         for index in compress(range(len(wanted)), wanted):
-            found[index] = _operand_gradient(_listed(saved, index), 0, _input_gradient, factors[index])
+            found[index] = _gradient_of_input(_listed(saved, index), 0, factors[index])
         return found
 
-    factor = saved.ready_to_spread(factor)
+    saved, factor = statistics.centred(saved), saved.ready_to_spread(factor)
     if _shares_one_gather(saved, factor):
         found[:2] = _weighted_group_gradients(saved.part(None), factor, wanted)
         return found
-    if wanted[0]:
-        found[0] = _operand_gradient(saved, 0, _input_gradient, factor)
+    for index in compress(range(saved.term.inputs), wanted):
+        found[index] = _gradient_of_input(saved, index, factor)
     if weight is not None and wanted[weight]:
         divisor_factor = None if of_divisors is None else saved.ready_to_spread(of_divisors)
         formula = partial(_weight_gradient, weight, _weighted_mean(saved), divisor_factor)
@@ -85,16 +85,18 @@ def result_tangents(saved: Saved, tangents: Changes) -> tuple[Tensor | None, ...
     zero = next(tangent for tangent in tangents if tangent is not None).new_zeros((), dtype=saved.dtype).real
     if isinstance(mapping, Listed):  # not as a list, which torch.autograd.functional cannot batch
         terms = [
-            zero if tangent is None else _term_tangent(_listed(saved, index), tangent, None)
+            zero if tangent is None else _term_tangent(_listed(saved, index), 0, tangent, None)
             for index, tangent in enumerate(tangents)
         ]
         groups = [[term] for term in terms] if mapping.each else [terms]
         totals = [saved.sum_alike(plain.replaced(TOTAL), [_joined(group)])[0] for group in groups]
         return _epilogue_tangents(saved, torch.stack(totals) if mapping.each else totals[0], None)
 
-    saved = saved.part(None)
+    saved = statistics.centred(saved).part(None)
     counted = _counted_with_divisor(saved) if saved.is_weighted_mean else saved.counted()
-    term = zero if tangents[0] is None else _term_tangent(saved, tangents[0], counted)
+    given = enumerate(tangents[: saved.term.inputs])
+    terms = [_term_tangent(saved, index, tangent, counted) for index, tangent in given if tangent is not None]
+    term = sum(terms[1:], terms[0]) if terms else zero
 
     def total(term: Tensor, reduction: Reduction) -> Tensor:
         if counted is None:
@@ -115,7 +117,7 @@ def result_tangents(saved: Saved, tangents: Changes) -> tuple[Tensor | None, ...
 
 
 def _listed(saved: Saved, index: int) -> Saved:
-    return Saved(saved.reduction, saved.term, saved.dtype, [saved.inputs[index]], [saved.operands[index]])
+    return saved._replace(inputs=[saved.inputs[index]], operands=[saved.operands[index]])
 
 
 def _joined(terms: list[Tensor]) -> Tensor:
@@ -134,7 +136,7 @@ def _through_epilogue(saved: Saved, change: Tensor) -> Tensor:
         dims = resolved(saved.reduction.mapping.dims, len(shape)) or range(len(shape))
         count: Any = torch.sym_max(prod(shape[dim] for dim in dims), 1)
         return torch.div(widened(change, dtype), count)
-    if not saved.term.is_weighted and products.is_final(change):
+    if not (saved.term.is_weighted or saved.has_formula) and products.is_final(change):
         return torch.div(change, divisors)  # the mask drops every position of an output that has none
     nonzero = divisors != 0
     return torch.where(nonzero, change / torch.where(nonzero, divisors, 1), 0)
@@ -144,6 +146,11 @@ def _epilogue_tangents(saved: Saved, total: Tensor, of_divisors: Tensor | None) 
     tangent = _through_epilogue(saved, total)
     of_unrounded = [] if saved.unrounded is None else [tangent.real.clone()]
     return tangent.to(saved.dtype), *[of_divisors] * (saved.divisors is not None), *of_unrounded
+
+
+def _gradient_of_input(saved: Saved, index: int, factor: Tensor) -> Tensor:
+    formula = partial(_formula_gradient, index) if saved.has_formula else _input_gradient
+    return _operand_gradient(saved, index, formula, factor)
 
 
 def _operand_gradient(saved: Saved, index: int, formula: slabs.Formula, factor: Tensor) -> Tensor:
@@ -180,6 +187,8 @@ def _weighted_group_gradients(saved: Saved, factor: Tensor, wanted: Sequence[boo
 def _is_one_pass(saved: Saved, index: int, factor: Tensor) -> bool:
     """Tell whether a final gradient's formula makes no temporary of the input's size."""
     term, dtypes = saved.term, [dtype for _, dtype in saved.inputs]
+    if saved.has_formula and index < term.inputs:
+        return not (term.skips_nan or saved.is_grouped or len(term.masks) > 1)
     if term.skips_nan or any(dtype.is_complex or dtype in products.UNPROMOTED for dtype in dtypes):
         return False
     if saved.is_grouped:
@@ -189,7 +198,7 @@ def _is_one_pass(saved: Saved, index: int, factor: Tensor) -> bool:
         return factor.is_cuda or not term.masks
     if term.is_weighted:
         return factor.is_cuda and not term.is_transformed and (index == 0 or not saved.is_weighted_mean)
-    return factor.is_cuda and term.power == 2 and not term.is_computed and products.ADDCMUL_SCALES_LAST
+    return factor.is_cuda and term.power == 2 and products.ADDCMUL_SCALES_LAST
 
 
 def _counted_with_divisor(saved: Saved) -> Tensor:
@@ -197,19 +206,12 @@ def _counted_with_divisor(saved: Saved) -> Tensor:
     return both(saved.counted(), saved.spread(saved.ready_to_spread(saved.divisors != 0)))
 
 
-def _input_slopes(saved: Saved, counted: Tensor | None) -> list[Tensor]:
+def _input_slopes(saved: Saved) -> list[Tensor]:
     """Return tensors whose product, times the term's power, is the unweighted term's derivative."""
-    term, slopes = saved.term, []
-    if not term.is_transformed:
+    if not saved.term.is_transformed:
         return []
-    operand = saved.operands[0]
-    if term.is_computed:
-        operand = products.argument_of(products.safe(operand, counted))
-        slopes.append(torch.ones_like(operand) * differentiate(torch, term.value, [operand], 0))
-    if term.is_absolute or term.power == 2:
-        value = products.value_of(term, operand)
-        slopes.append(value.sgn() if term.is_absolute else value)
-    return slopes
+    value = products.computable(saved.operands[0])
+    return [value.sgn() if saved.term.is_absolute else value]
 
 
 def _input_gradient(factor: Tensor, saved: Saved) -> Tensor:
@@ -220,13 +222,29 @@ def _input_gradient(factor: Tensor, saved: Saved) -> Tensor:
     counted = _counted_with_divisor(saved) if is_guarded else saved.counted()
     weights = [] if saved.weights is None else [saved.weights]
     factor = widest(factor) if weights and power > 1 else factor
-    others = weights + _input_slopes(saved, counted)
+    others = weights + _input_slopes(saved)
     return products.masked_product(factor, others, counted, shape, dtype, power)
 
 
-def _term_tangent(saved: Saved, tangent: Tensor, counted: Tensor | None) -> Tensor:
-    """Return each term's change from the input's, where it counts."""
-    for slope in _input_slopes(saved, counted):
+def _formula_gradient(index: int, factor: Tensor, saved: Saved) -> Tensor:
+    is_guarded = saved.is_weighted_mean and not products.is_final(factor)
+    counted = _counted_with_divisor(saved) if is_guarded else saved.counted()
+    return _times_slope(saved, index, saved.spread(factor), counted, saved.inputs[index])
+
+
+def _times_slope(
+    saved: Saved, index: int, factor: Tensor, counted: Tensor | None, like: formulas.Like
+) -> Tensor:
+    inputs = [*saved.operands[: saved.term.inputs], *map(saved.spread, saved.centre)]
+    formula = statistics.formula_for(saved) if saved.centre else saved.term.value
+    return formulas.gradient(formula, index, inputs, saved.numbers, factor, saved.weights, counted, like)
+
+
+def _term_tangent(saved: Saved, index: int, tangent: Tensor, counted: Tensor | None) -> Tensor:
+    """Return each term's change from one input's, where it counts."""
+    if saved.has_formula:
+        return _times_slope(saved, index, tangent, counted, (saved.shape, torch.float64))
+    for slope in _input_slopes(saved):
         tangent = widest(tangent) * products.safe(slope, counted)
     if saved.term.power > 1:
         tangent = tangent * saved.term.power
@@ -252,8 +270,10 @@ def _weight_slope(saved: Saved, counted: Tensor | None, means: Tensor | None) ->
     term, values = saved.term, saved.operands[0]
     if not term.is_transformed and means is None:
         return values if products.is_final(values) else products.safe(values, counted)
-    values = products.value_of(term, products.safe(values, counted))
-    values = products.safe(values, counted) if term.is_computed else values
+    if term.is_computed:
+        values = formulas.values(term, saved.operands, saved.numbers, counted)
+    else:
+        values = products.safe(values, counted)
     values = widest(values) if term.power > 1 or means is not None else widened(values, saved.dtype)
     slope: Tensor = (values.abs() if term.is_absolute else values) ** term.power
     return slope if means is None else slope - means

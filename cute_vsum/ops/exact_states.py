@@ -1,29 +1,35 @@
 """Adding to an exact state and rounding it: directly, or by operators for the compiler and subclasses."""
 
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from cute_vsum import runtime
-from cute_vsum.ir import TOTAL, UNROUNDED, Listed, Reduction, describe
-from cute_vsum.ops import operator
+from cute_vsum.ir import NO_EXTRAS, TOTAL, UNROUNDED, Extras, Listed, Reduction, describe
+from cute_vsum.ops import operator, tracing
 from cute_vsum.runtime import checks, states
 from cute_vsum.support import Tensors
 from cute_vsum.support.torch_private import PLAIN_TYPES, without_transforms
 
 
 def adding(
-    weights: Tensor | None, where: Tensor | None, transform: str | None, ignore_nan: bool
-) -> tuple[Reduction, list[Tensor]]:
-    """Return the reduction that adds such terms to a state, and the operands that go beside each input."""
+    weights: Tensor | None, where: Tensor | None, transform: Any, ignore_nan: bool, tensors: Tensors = ()
+) -> tuple[Reduction, list[Tensor], Extras]:
+    """Return the reduction that adds such terms to a state, the operands beside each input, and extras."""
     checks.check_flag("ignore_nan", ignore_nan)
     others = [operand for operand in (weights, where) if operand is not None]
+    value, transform, extras = tracing.of_each(transform, tensors)
     reduction = describe(
-        transform=transform, weighted=weights is not None, masked=where is not None, ignore_nan=ignore_nan
+        value=value,
+        transform=transform,
+        weighted=weights is not None,
+        masked=where is not None,
+        ignore_nan=ignore_nan,
     )
-    return into_state(reduction), others
+    return into_state(reduction), others, extras
 
 
 def into_state(reduction: Reduction) -> Reduction:
@@ -32,21 +38,23 @@ def into_state(reduction: Reduction) -> Reduction:
     return Reduction(reduction.operands, reduction.term, mapping, True, UNROUNDED, "exact", result="int64")
 
 
-def add(state: Tensor, reduction: Reduction, tensors: Tensors, others: Tensors = ()) -> None:
+def add(
+    state: Tensor, reduction: Reduction, tensors: Tensors, others: Tensors = (), extras: Extras = NO_EXTRAS
+) -> None:
     """Add the terms of all the real tensors, or of none. There is at least one."""
     if is_dynamo_compiling() or state.is_meta or not PLAIN_TYPES.issuperset(map(type, (*tensors, *others))):
         with torch.no_grad():
-            state.copy_(added(state, reduction, tensors, others))
+            state.copy_(added(state, reduction, tensors, others, extras))
         return
     calls = _calls(tensors, others)
     with states.restored_on_failure(state) if len(calls) > 1 else nullcontext():
         for operands in calls:
-            runtime.run(reduction, operands, state)
+            runtime.run(reduction, operands, state, extras)
 
 
-def added(state: Tensor, reduction: Reduction, tensors: Tensors, others: Tensors) -> Tensor:
+def added(state: Tensor, reduction: Reduction, tensors: Tensors, others: Tensors, extras: Extras) -> Tensor:
     for operands in _calls(tensors, others):
-        (state,) = operator.call(reduction, [*operands, state])
+        (state,) = operator.call(reduction, [*operands, state], extras)
     return state
 
 

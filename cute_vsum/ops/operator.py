@@ -1,20 +1,24 @@
 """The one operator of every sum. Exported programs store its name and its schema, so neither may change."""
 
 from collections.abc import Sequence
-from math import prod
+from functools import lru_cache
+from math import nan, prod
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from cute_vsum.ir import NO_EXTRAS, Extras, Grouped, Reduction, row_dim
+from cute_vsum.ir import NO_EXTRAS, Extras, Grouped, Reduction, factored, row_dim
 from cute_vsum.ir.reduction import encode
 from cute_vsum.runtime import Results
 from cute_vsum.support.torch_private import PLAIN_TYPES, example_size, is_transformed
 
-# The tensors are the operands, the mapping's own and any initial value. It returns the result, then any
-# auxiliaries.
-SCHEMA = "reduction(str reduction, Tensor[] tensors, float[] numbers, SymInt? size) -> Tensor[]"
+# The tensors are the operands, the mapping's own and any initial value. The `scalars` are 0-d CPU tensors,
+# and come before the `numbers`. It returns the result, then any auxiliaries.
+SCHEMA = (
+    "reduction(str reduction, Tensor[] tensors, Tensor[] scalars, float[] numbers, SymInt? size) -> Tensor[]"
+)
 SHARED_SORT_ROW_BYTES = 128  # the sum of shorter rows may do without a sort
 
 
@@ -24,10 +28,30 @@ def call(reduction: Reduction, tensors: Sequence[Tensor], extras: Extras = NO_EX
     if isinstance(mapping, Grouped) and _may_share_sort(mapping, tensors[0]):
         tensors = *tensors, *torch.ops.cute_vsum.sort_index.default(tensors[-1], extras.size)
         reduction = reduction._replace(mapping=mapping._replace(is_sorted=True))
-    # Torch 2.8 cannot save a program with a NaN, so an absent number stands for that.
-    numbers = [] if all([number != number for number in extras.numbers]) else list(extras.numbers)  # noqa: C419
-    results = torch.ops.cute_vsum.reduction.default(encode(reduction), list(tensors), numbers, extras.size)
-    return tuple(results)
+    scalars = [number for number in extras.numbers if isinstance(number, Tensor)]
+    numbers = list(extras.numbers[len(scalars) :])
+    if (
+        numbers and numbers[-1] != numbers[-1]
+    ):  # torch 2.8 cannot save a NaN, so an absent number stands for that
+        numbers = numbers[:-1]
+    text = encode(reduction)
+    return tuple(torch.ops.cute_vsum.reduction.default(text, list(tensors), scalars, numbers, extras.size))
+
+
+def extras_of(reduction: Reduction, scalars: list[Tensor], numbers: list[float], size: Any) -> Extras:
+    """Undo what `call` does."""
+    absent = _count_numbers(reduction) - len(scalars) - len(numbers)
+    return Extras((*scalars, *numbers, *[nan] * absent), size)
+
+
+def with_floats(extras: Extras) -> Extras:
+    """Return what the runtime takes."""
+    return extras._replace(numbers=tuple(map(float, extras.numbers))) if extras.numbers else extras
+
+
+@lru_cache(1024)
+def _count_numbers(reduction: Reduction) -> int:
+    return factored(reduction.term).numbers + reduction.epilogue.numbers
 
 
 def _may_share_sort(mapping: Grouped, tensor: Tensor) -> bool:

@@ -1,12 +1,12 @@
 """The products that gradients are made of: wide, lean, and zero where a position does not count."""
 
+from collections.abc import Sequence
 from functools import reduce
 
 import torch
 from torch import Tensor
 
-from cute_vsum.ir import Along, Factored, describe
-from cute_vsum.ir.terms import evaluate
+from cute_vsum.ir import Along, describe
 from cute_vsum.ops import operator
 from cute_vsum.runtime.checks import NAMES
 from cute_vsum.runtime.memory import has_storage
@@ -47,16 +47,6 @@ def computable(tensor: Tensor) -> Tensor:
     if tensor.dtype not in UNPROMOTED:
         return tensor
     return tensor.to(torch.float32 if tensor.is_floating_point() else torch.float64)
-
-
-def argument_of(tensor: Tensor) -> Tensor:
-    """Convert to the type in which a term's functions are computed."""
-    return tensor if tensor.dtype == torch.float64 else tensor.float()
-
-
-def value_of(term: Factored, tensor: Tensor) -> Tensor:
-    """Return a term's value, before any power, sign or weight."""
-    return evaluate(torch, term.value, [argument_of(tensor)]) if term.is_computed else computable(tensor)
 
 
 def safe(tensor: Tensor, counted: Mask) -> Tensor:
@@ -111,9 +101,7 @@ def summed_product(
     values: Tensor, factor: Tensor | None, counted: Mask, shape: torch.Size, dtype: torch.dtype
 ) -> Tensor:
     """Return `values * factor`, summed over the dimensions along which `shape` was broadcast."""
-    added = values.dim() - len(shape)
-    dims = tuple(dim for dim in range(values.dim()) if dim < added or shape[dim - added] != values.shape[dim])
-    if not dims:
+    if not (dims := broadcast_dims(shape, values.shape)):
         first, *others = [values] if factor is None else [factor, values]
         return masked_product(first, others, counted, shape, dtype)
     result = "float32" if dtype in UNPROMOTED else NAMES[dtype]
@@ -122,18 +110,23 @@ def summed_product(
     return operator.call(reduction, operands)[0].view(shape).to(dtype)
 
 
+def broadcast_dims(shape: Sequence[int], whole: Sequence[int]) -> tuple[int, ...]:
+    added = len(whole) - len(shape)
+    return tuple(dim for dim in range(len(whole)) if dim < added or shape[dim - added] != whole[dim])
+
+
 def both(mask: Mask, other: Tensor) -> Tensor:
     """Return the positions that two masks leave, laid out like the first."""
     return other if mask is None else mask & other
 
 
-def counted(term: Factored, operands: Tensors, masks: Tensors) -> Mask:
-    """Return the positions that all the masks leave, and that the term does not skip."""
-    if term.skips_nan:
-        values = value_of(term, operands[0].detach())
-        parts = [values.imag, values.real] if values.is_complex() else [values]
-        if term.weight is not None:
-            weights = operands[term.weight].detach()
-            parts = [widened(part, weights.dtype) * widened(weights, part.dtype) for part in parts]
-        masks = [*(part == part for part in parts), *masks]  # these first, to keep the input's layout
+def all_of(masks: Tensors) -> Mask:
     return reduce(both, masks) if masks else None
+
+
+def not_nan(values: Tensor, weights: Tensor | None) -> list[Tensor]:
+    """Return where each part of the weighted values is a number."""
+    parts = [values.imag, values.real] if values.is_complex() else [values]
+    if weights is not None:
+        parts = [widened(part, weights.dtype) * widened(weights, part.dtype) for part in parts]
+    return [part == part for part in parts]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from math import nan
 from typing import Any
 
 import torch
@@ -38,13 +37,19 @@ def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -
 
 
 def _kernel(
-    run: Callable[..., Results], text: str, tensors: list[Tensor], numbers: list[float], size: Any
+    run: Callable[..., Results],
+    text: str,
+    tensors: list[Tensor],
+    scalars: list[Tensor],
+    numbers: list[float],
+    size: Any,
 ) -> list[Tensor]:
     reduction = decode(text)
-    return list(run(reduction, tensors, Extras(tuple(numbers) or (nan,) * reduction.epilogue.numbers, size)))
+    return list(run(reduction, tensors, operator.extras_of(reduction, scalars, numbers, size)))
 
 
 def _run(reduction: Reduction, tensors: Tensors, extras: Extras) -> Results:
+    extras = operator.with_floats(extras)
     if not reduction.initial:
         return runtime.run(reduction, tensors, None, extras, with_auxiliaries=True)
     states.check(tensors[-1])

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cute_vsum.ir import Along, Extras, Factored, Gathered, Grouped, Reduction, row_dim
-from cute_vsum.ops import operator, products
+from cute_vsum.ir import Along, Extras, Factored, Gathered, Grouped, Reduction, factored, row_dim
+from cute_vsum.ops import formulas, operator
 from cute_vsum.runtime.checks import NAMES
 from cute_vsum.support.torch_private import may_hold
 
@@ -20,10 +20,12 @@ class Saved(NamedTuple):
     dtype: torch.dtype  # the result's
     inputs: list[tuple[torch.Size, torch.dtype]]  # of each operand
     operands: Sequence[Any]  # None for those that no formula reads
+    numbers: tuple[Any, ...] = ()  # the term's
     labels: Any = None
     size: Any = None
     divisors: Any = None
     unrounded: Any = None
+    centre: Sequence[Tensor] = ()  # a statistic's, in a high and a low part that are ready to spread
     box: Box | None = None  # the part of the input that `inputs` and `operands` stand for
     row_groups: Any = None  # each row's group, or the number of groups for a row that has none
 
@@ -40,6 +42,11 @@ class Saved(NamedTuple):
         return isinstance(self.reduction.mapping, Grouped)
 
     @property
+    def has_formula(self) -> bool:
+        """Whether its derivative is that of a formula."""
+        return self.term.is_computed or self.reduction.epilogue.summary is not None
+
+    @property
     def is_weighted_mean(self) -> bool:
         return self.term.is_weighted and self.reduction.epilogue.divides
 
@@ -52,7 +59,8 @@ class Saved(NamedTuple):
         if isinstance(reduction.mapping, Grouped):
             reduction = reduction._replace(mapping=reduction.mapping._replace(is_sorted=False))
         tensors = operands if self.labels is None else [*operands, self.labels]
-        return operator.call(reduction, tensors, Extras((0.0,) * reduction.epilogue.numbers, self.size))
+        numbers = self.numbers[: factored(reduction.term).numbers] + (0.0,) * reduction.epilogue.numbers
+        return operator.call(reduction, tensors, Extras(numbers, self.size))
 
     def part(self, box: Box | None) -> "Saved":
         """Return what the formulas take: a box of one input, or all of it."""
@@ -97,10 +105,10 @@ class Saved(NamedTuple):
     def counted(self) -> Tensor | None:
         """Return the positions that count, or None if all do, or if their spread gradient is enough."""
         masks = [self.operands[position] for position in self.term.masks]
-        if self.is_grouped and (self.term.is_transformed or self.term.is_weighted):
+        if self.is_grouped and (self.term.is_transformed or self.term.is_weighted or self.has_formula):
             has_group = self.row_groups != self.size
             masks.append(has_group[(..., *[None] * (len(self.shape) - 1 - self.grouped_dim))])
-        return products.counted(self.term, self.operands, masks)
+        return formulas.counted(self.term, self.operands, self.numbers, masks)
 
 
 def with_summed_dims(mapping: Any, tensor: Tensor, ndim: int) -> Tensor:

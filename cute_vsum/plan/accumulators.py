@@ -142,6 +142,8 @@ LIMBS: Final = Superaccumulator("limbs", "int64", 2, is_heavy=True, makes_room=T
 
 def choose_accumulator(problem: Problem, precision: str, count: int) -> Accumulator:
     """Return what `count` terms are added into."""
+    if (summary := problem.epilogue.summary) is not None:
+        return _holding(summary.name, summary.words)
     if problem.is_integer:
         return INT64 if count <= most_int64_terms(problem) else LIMBS
     narrow = all(factor.size <= 4 for factor in problem.factors)
@@ -158,6 +160,11 @@ def most_int64_terms(problem: Problem) -> float:
         return float("inf")
     room = 53 if problem.epilogue.divides else 63  # a mean divides in float64
     return ((1 << room) - 1) >> sum(factor.highest for factor in problem.factors)
+
+
+@cache
+def _holding(name: str, words: int) -> Accumulator:
+    return Accumulator(name, "float64", words, is_heavy=True)
 
 
 @cache

@@ -15,7 +15,8 @@ class Data(NamedTuple):
     operands: tuple[Any, ...]
     out: Any
     auxiliaries: tuple[Any, ...]  # laid out like `out`; null unless a derivative needs them
-    numbers: tuple[Any, ...]  # floats, for the epilogue
+    term_numbers: tuple[Any, ...]  # floats, as are the next
+    numbers: tuple[Any, ...]  # for the epilogue
 
 
 class Arguments(NamedTuple):
@@ -119,7 +120,8 @@ def bind(spec: KernelSpec, values: Iterable[Any]) -> Arguments:
 def bind_data(problem: Problem, given: Iterator[Any]) -> Data:
     operands, out = tuple(islice(given, len(problem.operands))), next(given)
     auxiliaries = tuple(islice(given, len(problem.auxiliaries)))
-    return Data(operands, out, auxiliaries, tuple(islice(given, problem.epilogue.numbers)))
+    term_numbers = tuple(islice(given, problem.term.numbers))
+    return Data(operands, out, auxiliaries, term_numbers, tuple(islice(given, problem.epilogue.numbers)))
 
 
 def flattened(arguments: tuple[Any, ...]) -> list[Any]:

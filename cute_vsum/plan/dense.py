@@ -9,7 +9,7 @@ MAX_LIST_ENTRIES = 16384  # keeps a launch's partials within the workspace
 
 
 def span_spec(spec: KernelSpec, card: Card) -> KernelSpec:
-    spec = _with_tile(spec._replace(mapping="span"), tuning.DENSE_TILE)
+    spec = _with_tile(spec._replace(mapping="span"), tuning.dense_tile(spec))
     return spec if spec.has_cells else spec._replace(min_blocks=tuning.dense_blocks(spec, card))
 
 

@@ -18,6 +18,7 @@ from cute_vsum.plan.strided import NARROW_INDEX_BITS
 from cute_vsum.plan.tuning import MIB, Card
 
 BAD_INDEX: Final = "an index is out of range for the number of groups"
+TOO_MANY_TO_SORT: Final = "a statistic by an index takes at most 2**30 rows and groups; use offsets"
 BAD_OFFSETS: Final = "offsets must not fall, and must lie between 0 and the number of rows"
 
 # A call's temporary memory stays below the largest of this, the input's size, and what torch's deterministic
@@ -83,7 +84,12 @@ class GroupPlanner:
     def scatters(self, job: GroupedSum) -> bool:
         """Choose between atomics into a table and a sort, by sizes alone: a kept sort must change no bit."""
         rows = job.rows[0]
-        if not sort.can_sort(rows, job.groups, self.is_sparse(job)):
+        can_sort = sort.can_sort(rows, job.groups, self.is_sparse(job))
+        if not self._scatter_spec.accumulator.is_associative:
+            if not can_sort:
+                raise ValueError(TOO_MANY_TO_SORT)
+            return False
+        if not can_sort:
             return True
         outputs = job.groups * table.padded_width(job.width)
         table_bytes = 8 * table.words_per_output(self._scatter_spec, rows) * outputs
@@ -180,7 +186,7 @@ def _padded(job: GroupedSum) -> list[Axis]:
 
 
 def _scatter_step(spec: KernelSpec, kind: ScatterClass, card: Card) -> Step:
-    is_simple = len(spec.readers) == 1 and spec.problem.channels == 1 and not spec.accumulator.is_heavy
+    is_simple = spec.is_simple and not spec.accumulator.is_heavy
     threads = 1024 if is_simple and not kind.wide else 512  # the others need more registers
     spec = spec._replace(**kind._asdict(), summed_ndim=1, loads=4, max_threads=threads)
     return Step(spec, ScatterTile(SCATTER_THREADS_PER_MULTIPROCESSOR // threads * card.multiprocessors), 0)

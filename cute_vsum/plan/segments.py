@@ -84,9 +84,7 @@ def _log_leaf(spec: KernelSpec, log_slots: int, log_length: int) -> int:
 
 def _with_occupancy(spec: KernelSpec, log_length: int) -> KernelSpec:
     """Set the blocks that an SM must have registers for, and cut the loads to fit. The tile stays."""
-    is_simple = (
-        len(spec.readers) == 1 and spec.problem.channels == 1 and spec.kept_ndim == 2 and not spec.wide
-    )
+    is_simple = spec.is_simple and spec.kept_ndim == 2 and not spec.wide
     if not is_simple or not spec.accumulator.is_lean or spec.arch != 90:
         return spec  # it has no registers to spare
     if spec.items == 1:

@@ -20,6 +20,7 @@ SHORT_COUNT = 4  # columns this short need vectors of outputs to keep enough loa
 FULL_CARD_THREADS_PER_MULTIPROCESSOR = 1024
 TILE_COLUMNS = 32  # where the outputs are many and long
 MOST_COLLECTED_PARTIALS = 8192  # by one block
+SUMMARY_BATCHES, LEAST_SUMMARY_MEMBERS = 4, 8
 
 
 class Sizes(NamedTuple):
@@ -54,7 +55,7 @@ def deal(spec: KernelSpec, sizes: Sizes, threads: int, card: Card) -> Deal:
 
 def min_blocks(spec: KernelSpec) -> int:
     """Return the blocks that an SM must have registers for. Only the simple kernels fit without spills."""
-    simple = len(spec.readers) == 1 and spec.problem.channels == 1 and not spec.wide and spec.summed_ndim <= 2
+    simple = spec.is_simple and not spec.wide and spec.summed_ndim <= 2
     is_heavy = spec.accumulator.is_heavy or spec.with_fallback().accumulator.is_heavy
     if not simple or is_heavy or spec.items > 8:
         return 1
@@ -90,6 +91,11 @@ def _deal_rows(spec: KernelSpec, sizes: Sizes, threads: int, card: Card) -> Deal
         members = min(max(batches // least_batches, 1), most, max(wanted, 8))
         splits = 1 if members < WARP_THREADS or batches <= 8 * members else MAX_SPLITS
         return Deal(False, items, loads, threads // members, members, 2 * least_batches, splits)
+    if spec.problem.epilogue.summary is not None:  # a merge costs as much as a batch
+        if batches > SUMMARY_BATCHES * threads:
+            return Deal(False, items, loads, 1, threads, SUMMARY_BATCHES, MAX_SPLITS)
+        members = min(batches, max(batches // SUMMARY_BATCHES, LEAST_SUMMARY_MEMBERS))
+        return Deal(False, items, loads, threads // members, members)
     if batches > (threads if is_narrow else 2 * threads):
         return Deal(False, items, loads, 1, threads, least_batches, MAX_SPLITS)
     members = min(max(batches // least_batches, 1), max(batches // 4, WARP_THREADS) if is_narrow else threads)
@@ -99,7 +105,9 @@ def _deal_rows(spec: KernelSpec, sizes: Sizes, threads: int, card: Card) -> Deal
 def _deal_columns(spec: KernelSpec, sizes: Sizes, threads: int, card: Card) -> Deal:
     size, is_small = spec.operand_bytes[0], sizes.terms <= SMALL_TERMS
     items = _column_items(spec, sizes)
-    if items == 1:
+    if sizes.length == 1 and not spec.problem.is_light:  # padding would be computed too
+        loads = 1
+    elif items == 1:
         loads = _scalar_loads(spec, sizes.length)
     else:
         is_word = items * max(spec.operand_bytes) <= 4 and sizes.length > SHORT_COUNT

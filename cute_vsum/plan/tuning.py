@@ -73,6 +73,9 @@ class DenseTile(NamedTuple):
 
 # The rest was measured on an NVIDIA H100 80GB HBM3, and is used on every card.
 DENSE_TILE: Final = DenseTile(1024, 2)
+# For terms that take arithmetic. Their blocks live longer, to spread the cost of a finish.
+HEAVY_TILE = DenseTile(256, 4)
+HEAVY_ROWS = DenseRow(16 * KIB, 256, 0, True), DenseRow(ANY_SIZE, 256, 32, True)
 LIST_TILE: Final = DenseTile(256, 4)
 LIST_BLOCKS_PER_MULTIPROCESSOR: Final = 32
 # Widening float8 takes most of the time that loading it does, so its blocks must overlap the two.
@@ -86,10 +89,18 @@ BOUNDED_TOTALS: Final = range(2**15 + 1, 2**18 + 1)
 MOST_SCALAR_COLUMN_TERMS: Final = 2**23
 
 
+def dense_tile(spec: KernelSpec) -> DenseTile:
+    if spec.problem.is_light:
+        return DENSE_TILE
+    return HEAVY_TILE._replace(loads=HEAVY_TILE.loads // (1 + (len(spec.readers) > 3)))
+
+
 def dense_rows(spec: KernelSpec, card: Card) -> tuple[DenseRow, ...]:
     """Return the table for a span."""
     if spec.has_cells:
         return _rows_with_cells(spec, card)
+    if not spec.problem.is_light:
+        return HEAVY_ROWS
     rows = next((rows for model, rows in DENSE_TABLES.items() if model in card.name), DEFAULT_DENSE_TABLE)
     if spec.problem.operands[0].startswith("float8"):
         return (*(row for row in rows if row.max_bytes <= FLOAT8_MIN_BYTES), FLOAT8_ROW)
@@ -128,6 +139,8 @@ def cell_loads(spec: KernelSpec) -> int:
 
 def dense_blocks(spec: KernelSpec, card: Card) -> int:
     """Return the blocks that an SM must have registers for."""
+    if not spec.problem.is_light:
+        return 1
     if card.arch == 80 and spec.problem.term.is_weighted:  # there, a full SM leaves too few for two operands
         return 1
     return card.threads_per_multiprocessor // spec.max_threads

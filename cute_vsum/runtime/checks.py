@@ -65,8 +65,8 @@ def check_types(
             _check_device("out", out, tensors[0].device, False)
     types = tuple(own for _, own in numbers)
     result = _result_type(reduction, term, types, out)
-    for name, element in numbers if is_list else numbers[:1]:
-        _check_term(reduction, name, term, (element,) if is_list else types)
+    for name, element in numbers if is_list else numbers[: term.inputs]:
+        _check_term(reduction, name, element, term, (element,) if is_list else types)
     for name, element in numbers:  # an exact state holds what a float64 does
         _check_result_holds(name, element, term, result if reduction.epilogue.rounds else "float64")
     return result
@@ -185,7 +185,7 @@ def promoted_type(names: Sequence[str]) -> torch.dtype:
 
 def _hint(value: object, name: str) -> str:
     if name == "tensor" and isinstance(value, (tuple, list)) and any(map(torch.is_tensor, value)):
-        return "reduce_all sums several tensors, and torch.stack makes one of them"
+        return "reduce_all sums several tensors, and a function as transform combines their elements"
     if name == "out" and isinstance(value, (int, tuple, list)):
         return f"the second argument is out, so give dimensions by name: dim={value!r}"
     if isinstance(value, torch.fx.Proxy):
@@ -252,7 +252,7 @@ def _result_type(reduction: Reduction, term: Factored, types: Sequence[str], out
         if result == "int64":
             result = reduction.default_float or ("float32" if term.is_computed else result)
     if dtypes.is_integer(result) and (reduction.default_float or not reduction.epilogue.is_identity):
-        raise TypeError(f"torch.{result} cannot hold a mean or a norm; choose a float dtype")
+        raise TypeError(f"torch.{result} cannot hold a mean, a norm or a statistic; choose a float dtype")
     return result
 
 
@@ -266,17 +266,31 @@ def _check_result_holds(name: str, element: str, term: Factored, result: str) ->
         raise TypeError(f"{subject}, and an {result} result would truncate it; choose a float dtype")
 
 
-def _check_term(reduction: Reduction, name: str, term: Factored, types: Sequence[str]) -> None:
-    element, *weights = types
+def _check_term(reduction: Reduction, name: str, element: str, term: Factored, types: Sequence[str]) -> None:
+    if reduction.epilogue.summary is not None:
+        _check_statistic(reduction, name, element)
     if dtypes.is_complex(element) and (term.is_transformed or reduction.epilogue.function is not None):
         raise ValueError(
             f"{name} is {element}, and transforms, the 1-norm and norms by groups take real types only; "
             "pass its .abs(), or torch.view_as_real of it for the squared magnitudes"
         )
     if reduction.precision == "exact" and not term.can_be_exact(types):
-        operands = f"{name} is {element}" + (f" and weights are {weights[0]}" if weights else "")
+        operands = f"the term is {term.value_type(types)}" if term.is_computed else f"{name} is {element}"
+        operands += "" if term.weight is None else f" and weights are {types[term.weight]}"
         advice = "use precision='high'" if reduction.epilogue.rounds else "multiply first, and add the result"
         raise ValueError(
             f"{operands}, and exact squares and products are allowed for integers and for floats of up to "
             f"32 bits; {advice}"
+        )
+
+
+def _check_statistic(reduction: Reduction, name: str, element: str) -> None:
+    if dtypes.is_complex(element):
+        raise TypeError(
+            f"{name} is {element}, and var, std and logsumexp take real types only; pass .real or .imag"
+        )
+    if reduction.precision == "exact":
+        raise ValueError(
+            "var, std and logsumexp round on the way, and cannot be exact; "
+            "use precision='high', which repeats to the bit"
         )

@@ -47,15 +47,16 @@ class Piece:
             for part in (slice(start, start + most) for start in range(0, len(own), most))
         ]
 
-    def write(self, targets: Targets, addresses: Sequence[int]) -> None:
+    def write(self, targets: Targets, addresses: Sequence[int], extras: Extras) -> None:
         own: Any = self._pick(addresses)
         if self._alone is not None:
             moved = [first and first + offset for first, offset in zip(targets, self._offsets, strict=True)]
-            return self._alone.write([*own, *moved], own[0], NO_EXTRAS, (), None)
+            return self._alone.write([*own, *moved], own[0], extras, (), None)
+        data = *targets, *extras.numbers
         for part, columns in self._launches:
             directory = array("q", own[part])
             entries = len(directory)
-            self._launcher.sum_list(directory + columns, entries, columns[entries + 1], self._each, targets)
+            self._launcher.sum_list(directory + columns, entries, columns[entries + 1], self._each, data)
 
 
 class ListLayout(Layout):
@@ -73,11 +74,11 @@ class ListLayout(Layout):
     def write(self, addresses: list[Any], bits: int, extras: Extras, tensors: Tensors, out: Any) -> None:
         targets = addresses[len(tensors) :]
         if self._meeting is not None:
-            return self._meeting.write(targets, addresses, tensors)
+            return self._meeting.write(targets, addresses, tensors, extras)
         is_cumulative = self.typed.reduction.initial and len(self._pieces) > 1
         with states.restored_on_failure(out) if is_cumulative else nullcontext():
             for piece in self._pieces:
-                piece.write(targets, addresses)
+                piece.write(targets, addresses, extras)
 
 
 class Meeting:
@@ -106,20 +107,20 @@ class Meeting:
         last, sample = Reduction(epilogue=reduction.epilogue, result=problem.result), [self._new_subtotals()]
         self._last = DimsLayout(TypedReduction(last, sample, None), sample, None, None)
 
-    def write(self, targets: Targets, addresses: list[int], tensors: Tensors) -> None:
+    def write(self, targets: Targets, addresses: list[int], tensors: Tensors, extras: Extras) -> None:
         if self._parts:
             for place, (meeting, part) in enumerate(zip(self._parts, _parts_of(tensors), strict=True)):
                 target = targets[0] + place * self._typed.dtype.itemsize // 2
-                meeting.write((target,), list(map(Tensor.data_ptr, part)), part)
+                meeting.write((target,), list(map(Tensor.data_ptr, part)), part, extras)
             return
         subtotals = self._new_subtotals()
         first, size = subtotals.data_ptr(), subtotals.element_size()
         for place, piece in enumerate(self._rough):
-            piece.write((first + place * size,), addresses)
+            piece.write((first + place * size,), addresses, extras)
         if self._exact:
             state = states.zero(tensors[0].device)
             for piece in self._exact:
-                piece.write((state.data_ptr(),), addresses)
+                piece.write((state.data_ptr(),), addresses, extras)
             if self._is_state_alone:
                 return states.write_result(state, self._typed.dtype, targets[0])
             states.write_result(state, subtotals.dtype, first + len(self._rough) * size)

@@ -205,6 +205,14 @@ def example_size(size: Any) -> int:
     return 1 if value is None else int(value)
 
 
+def is_symbolic_number(number: Any) -> bool:
+    if not is_dynamo_compiling():  # to which a symbolic one looks like any other
+        return isinstance(number, (torch.SymInt, torch.SymFloat))
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return not has_static_value(number)
+
+
 def may_hold(condition: Any) -> bool:
     """Decide a condition on sizes. One that depends on a traced tensor's data counts as true."""
     if not _is_symbolic(condition):

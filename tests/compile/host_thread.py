@@ -19,7 +19,7 @@ def thread(spec: Constexpr, address: Int64, vectors: Int64, count: Int64, cells:
     for vector in range(vectors):
         words = host_pointer(Uint32, address + 16 * vector)
         loads = ([(words[0], words[1], words[2], words[3])],)
-        column = superaccumulator.add(spec, column, Vector(Boolean(True), loads))
+        column = superaccumulator.add(spec, column, [Vector(Boolean(True), loads)])
     superaccumulator.settle(spec, column)
     target = epilogue.Target(out, (), Int64(0), Float64(count), (Float64(0),))
     (bits,) = results(spec, column.cells, target)[0].bits

@@ -108,7 +108,9 @@ def test_the_sort(ptx_of, arch):
 @pytest.mark.parametrize("precision", ["high", "exact"])
 def test_a_new_term_and_a_new_epilogue_need_no_kernel_code(ptx_of, precision):
     with extended():
-        plan = plan_of(meta(LONG), CARDS[90], transform="reciprocal", epilogue=LOG, precision=precision)
+        plan = plan_of(
+            meta(LONG), CARDS[90], transform=lambda a: 1 / a.successor(), epilogue=LOG, precision=precision
+        )
         assert re.search(r"(rcp|div)\.rn\.f32", ptx_of(plan.steps[0].spec, has_library_calls=True))
 
 

@@ -40,8 +40,8 @@ def imports():
 
 
 def test_public_names():
-    names = ["ExactSum", "Groups", "clip_grad_norm_", "mean", "norm", "override", "reduce", "reduce_all"]
-    assert cute_vsum.__all__ == names
+    names = "ExactSum Groups clip_grad_norm_ logsumexp mean norm override reduce reduce_all std var"
+    assert cute_vsum.__all__ == names.split()
 
 
 def test_layers():

@@ -1,19 +1,21 @@
 """The accumulators that live in registers.
 
 One running sum is a few words of one type. `Sums` is the words of every channel of one output, and a
-thread's state has `spec.width` of those. No word is ever -0.0 once it is settled: the partials' encoding
+thread's state has `spec.width` of those. No word of a sum is -0.0 once it is settled: the partials' encoding
 relies on that.
 """
 
+from functools import partial, reduce
 from typing import Any, Protocol
 
 from cutlass import Float32, Float64, Int32, Int64, cute
 
 from cute_vsum.ir import Factor, Product
 from cute_vsum.ir.dtypes import TYPES
+from cute_vsum.ir.summaries import Summary
 from cute_vsum.kernels.accumulate import terms
 from cute_vsum.kernels.load.vectors import Vector
-from cute_vsum.kernels.primitives import elements
+from cute_vsum.kernels.primitives import elements, functions
 from cute_vsum.kernels.primitives.arithmetic import add_upward, subtract_upward
 from cute_vsum.plan import accumulators
 from cute_vsum.plan.spec import KernelSpec
@@ -112,6 +114,26 @@ class Compensated:
         return total, add_upward(running[1], lost), subtract_upward(running[2], lost)
 
 
+class Summarized:
+    """One of `ir.summaries`, for terms of the type `real`."""
+
+    dtype, makes_nan = Float64, False
+    tensor_core_rounding: str | None = None
+
+    def __init__(self, summary: Summary, real: str) -> None:
+        self._summary, self._real, self.words = summary, real, summary.words
+
+    def add(self, running: Sum, products: list[Product]) -> Sum:
+        pairs = [(value.value, counts.value) for value, counts in products]
+        return self._summary.add(functions, running, pairs, self._real)
+
+    def merge(self, left: Sum, right: Sum) -> Sum:
+        return self._summary.merge(functions, left, right, self._real)
+
+    def bounds(self, running: Sum) -> tuple[Any, ...]:
+        return (running,)
+
+
 FORMS: dict[accumulators.Accumulator, Form] = {
     accumulators.FLOAT32: Plain(Float32),
     accumulators.FLOAT64: Plain(Float64, tensor_core_rounding=""),
@@ -122,7 +144,8 @@ FORMS: dict[accumulators.Accumulator, Form] = {
 
 
 def form(spec: KernelSpec) -> Form:
-    return FORMS[spec.accumulator]
+    summary = spec.problem.epilogue.summary
+    return FORMS[spec.accumulator] if summary is None else Summarized(summary, spec.problem.value_type)
 
 
 def word_type(spec: KernelSpec) -> Any:
@@ -137,7 +160,15 @@ def start(spec: KernelSpec) -> State:
     return tuple(zero(spec) for _ in range(spec.width))
 
 
-def add(spec: KernelSpec, state: State, vector: Vector) -> State:
+def add(spec: KernelSpec, state: State, vectors: list[Vector]) -> State:
+    if spec.problem.epilogue.summary is None:
+        return reduce(partial(_add_vector, spec), vectors, state)
+    # Some of a summary's work is done once for all the terms that it is given.
+    outputs = zip(state, *(terms.products(spec, vector) for vector in vectors), strict=True)
+    return tuple(form(spec).add(sums, [term for (own,) in batch for term in own]) for sums, *batch in outputs)
+
+
+def _add_vector(spec: KernelSpec, state: State, vector: Vector) -> State:
     if _adds_bytes(spec):
         return ((state[0][0] + Int64(elements.sum_bytes(spec.problem.operands[0], vector.loads[0][0])),),)
     return tuple(

@@ -119,12 +119,13 @@ def start_at(spec: KernelSpec, cells: cute.Pointer) -> Column:
     return Column(cells, tuple(Float64(0) for _ in range(spec.problem.channels)))
 
 
-def add(spec: KernelSpec, column: Column, vector: Vector) -> Column:
+def add(spec: KernelSpec, column: Column, vectors: list[Vector]) -> Column:
     specials = list(column.specials)
-    for channel, products in enumerate(terms.products(spec, vector)[0]):
-        cells = _channel(spec, column.cells, channel)
-        for product in products:
-            specials[channel] = FORMS[spec.accumulator].add(spec, cells, product, specials[channel])
+    for vector in vectors:
+        for channel, products in enumerate(terms.products(spec, vector)[0]):
+            cells = _channel(spec, column.cells, channel)
+            for product in products:
+                specials[channel] = FORMS[spec.accumulator].add(spec, cells, product, specials[channel])
     return Column(column.cells, tuple(specials))
 
 

@@ -19,7 +19,10 @@ def products(spec: KernelSpec, vector: Vector) -> list[list[list[Product]]]:
     """Return what to add to each channel of each of the thread's outputs."""
     problem = spec.problem
     operands = [vectors.items_of(spec, vector, operand) for operand in range(len(problem.operands))]
-    items = [problem.products(functions, item, vector.present) for item in zip(*operands, strict=True)]
+    items = [
+        problem.products(functions, item, vector.numbers, vector.present)
+        for item in zip(*operands, strict=True)
+    ]
     channels = [[own[channel] for own, _ in items] for channel in range(problem.channels)]
     if problem.sums_divisor and not problem.term.is_weighted:
         channels[-1] = _counts(spec, [counted for _, counted in items])

@@ -12,6 +12,7 @@ from cute_vsum.ir import dtypes
 from cute_vsum.ir.dtypes import TYPES
 from cute_vsum.kernels.accumulate import registers
 from cute_vsum.kernels.finish import repair
+from cute_vsum.kernels.load import vectors
 from cute_vsum.kernels.primitives import functions, memory, rounding
 from cute_vsum.kernels.primitives.arithmetic import where
 from cute_vsum.kernels.primitives.memory import Words
@@ -29,6 +30,7 @@ class Target(NamedTuple):
     workspace: Int64
     count: Float64  # terms for each output
     numbers: tuple[Float64, ...]
+    term_numbers: tuple[Any, ...] = ()
 
 
 class Result(NamedTuple):
@@ -37,9 +39,9 @@ class Result(NamedTuple):
     undecided: Boolean
 
 
-def target_of(given: Arguments, count: Any = 0) -> Target:
-    data = given.data
-    return Target(data.out, data.auxiliaries, given.workspace, Float64(count), data.numbers)
+def target_of(spec: KernelSpec, given: Arguments, count: Any = 0) -> Target:
+    data, own = given.data, vectors.term_numbers(spec, given)
+    return Target(data.out, data.auxiliaries, given.workspace, Float64(count), data.numbers, own)
 
 
 @cute.jit

@@ -116,6 +116,8 @@ def _clear_batch(spec: KernelSpec, workspace: Int64, place: Place, first: Int32,
 def _encode(spec: KernelSpec, sums: Sums) -> list[Int64]:
     if spec.passes_on_lossless:
         sums = sums[::2]
+    if spec.problem.epilogue.summary is not None:  # whose words may be -0.0
+        sums = tuple(word + 0.0 for word in sums)
     if sums[0].dtype is Float64:
         return [word.bitcast(Int64) ^ Int64(SIGN_BIT) for word in sums]  # a sum is never -0.0
     if sums[0].dtype is Float32:

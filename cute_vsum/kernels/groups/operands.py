@@ -24,6 +24,7 @@ class Operands(NamedTuple):
     output_item_stride: Int64
     labels: Int64
     label_stride: Int64  # in bytes
+    numbers: tuple[Any, ...]  # the term's
 
 
 def describe(spec: KernelSpec, given: Arguments, labels: Int64, stride: Int64) -> tuple[Operands, Int64]:
@@ -40,6 +41,7 @@ def describe(spec: KernelSpec, given: Arguments, labels: Int64, stride: Int64) -
         run[-1],
         labels,
         stride * TYPES[spec.labels].size,
+        vectors.term_numbers(spec, given),
     )
     return operands, rows
 
@@ -51,7 +53,9 @@ def column_at(operands: Operands, column: Any) -> tuple[Addresses, Int64]:
 
 
 def read(spec: KernelSpec, operands: Operands, addresses: Addresses, present: Boolean) -> Vector:
-    return vectors.read(spec, addresses, operands.item_strides, present, True)
+    return vectors.read(spec, addresses, operands.item_strides, present, True)._replace(
+        numbers=operands.numbers
+    )
 
 
 def load_label(spec: KernelSpec, labels: Int64, stride: Int64, position: Any, present: Boolean) -> Any:

@@ -43,7 +43,7 @@ def launch_scatter(spec: KernelSpec, given: Arguments) -> None:
     job, rows = _describe(spec, given)
     for turn in cutlass.range(Int32(given.sizes.rounds), unroll=1):
         _launch_round(spec, job._replace(totals=job.totals._replace(is_second_round=turn > 0)), rows, given)
-    _launch_by_output(spec, round_table_kernel, job, given.stream, target_of(given))
+    _launch_by_output(spec, round_table_kernel, job, given.stream, target_of(spec, given))
 
 
 @cute.jit

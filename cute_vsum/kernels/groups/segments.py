@@ -60,7 +60,7 @@ def launch_segments(spec: KernelSpec, given: Arguments) -> None:
         most_left_out = Int64(FEW_REPAIR_NODES if spec.is_repair else 1)
     bundles = ceil_div(Int64(deal.groups), Int64(WARP_THREADS) >> (tile.log_lanes + tile.log_members))
     bundles = cutlass.max(bundles, 1)  # even no groups have their offsets checked
-    _launch(spec, groups_kernel, tree._replace(levels=levels), deal, bundles, given, target_of(given))
+    _launch(spec, groups_kernel, tree._replace(levels=levels), deal, bundles, given, target_of(spec, given))
 
 
 @cute.kernel

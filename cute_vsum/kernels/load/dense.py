@@ -218,4 +218,4 @@ def _add_ends(spec: KernelSpec, add: Add, state: Any, stretch: Stretch, place: P
 
 def _add_one(spec: KernelSpec, add: Add, state: Any, addresses: Addresses) -> Any:
     spec = spec._replace(items=1)
-    return add(spec, state, vectors.read(spec, addresses, spec.operand_bytes, Boolean(True), False))
+    return add(spec, state, [vectors.read(spec, addresses, spec.operand_bytes, Boolean(True), False)])

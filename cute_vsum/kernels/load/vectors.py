@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 from cutlass import Boolean, Int64, cute
 
 from cute_vsum.ir.dtypes import TYPES
-from cute_vsum.kernels.primitives import elements, memory
+from cute_vsum.kernels.primitives import elements, functions, memory
 from cute_vsum.kernels.primitives.memory import Words
+from cute_vsum.plan.arguments import Arguments
 from cute_vsum.plan.spec import KernelSpec
 
 Addresses = tuple[Int64, ...]  # or strides in bytes: one for each operand
@@ -18,10 +19,11 @@ class Vector(NamedTuple):
 
     present: Boolean
     loads: tuple[list[Words], ...]  # each operand's
+    numbers: tuple[Any, ...] = ()  # the term's, which are the same for all
 
 
-# Adds a vector of `spec.items` positions to an accumulator's state, and returns the new state.
-Add = Callable[[KernelSpec, Any, Vector], Any]
+# Adds vectors of `spec.items` positions to an accumulator's state, and returns the new state.
+Add = Callable[[KernelSpec, Any, list[Vector]], Any]
 
 
 def read(
@@ -43,9 +45,12 @@ def read(
 def add_batch(spec: KernelSpec, add: Add, state: Any, vectors: list[Vector]) -> Any:
     """Add vectors whose loads are all in flight. The whole warp must call this."""
     cute.arch.sync_warp()  # keeps ptxas from delaying the later loads to save registers
-    for vector in vectors:
-        state = add(spec, state, vector)
-    return state
+    return add(spec, state, vectors)
+
+
+def term_numbers(spec: KernelSpec, given: Arguments) -> tuple[Any, ...]:
+    """The host rounds them, so that they take no registers."""
+    return tuple(functions.convert(number, spec.problem.value_type) for number in given.data.term_numbers)
 
 
 def items_of(spec: KernelSpec, vector: Vector, operand: int) -> list[list[Any]]:

@@ -1,5 +1,6 @@
-"""The kernels' `ir.terms.Math`: the functions of `cute.math`, and the few that it lacks."""
+"""The kernels' `ir.functions.Math`: the functions of `cute.math`, and the few that it lacks."""
 
+from functools import partial
 from typing import Any
 
 from cutlass import Boolean, Float32, Float64, Int32, Uint32, Uint64, cute
@@ -9,13 +10,30 @@ from cute_vsum.kernels.primitives.limbs import quotient, value_of
 
 __all__ = ["convert", "or_zero", "quotient", "value_of", "where"]
 
+power, fmod, fmax = cute.math.pow, cute.math.rem, cute.math.max
+# The assembler never fuses an instruction that names its rounding.
+add, subtract, multiply = (
+    partial(operation, rounding=cute.math.RoundingMode.NEAREST_EVEN)
+    for operation in (cute.math.add, cute.math.sub, cute.math.mul)
+)
+
 
 def __getattr__(name: str) -> Any:
     return getattr(cute.math, name)
 
 
 def convert(value: Any, name: str) -> Any:
-    return {"float32": Float32, "float64": Float64}[name](value)
+    dtype = {"float32": Float32, "float64": Float64}[name]
+    return where(value, dtype(1), 0) if isinstance(value, Boolean) else dtype(value)
+
+
+def full_like(value: Any, number: Any) -> Any:
+    return value.dtype(number)
+
+
+def quick_exp(value: Any) -> Any:
+    """In float32 its error grows with the argument, and it gives no subnormals."""
+    return cute.math.exp(value, fastmath=value.dtype is Float32)
 
 
 def or_zero(condition: Boolean, value: Any) -> Any:

@@ -1,0 +1,86 @@
+"""A formula's values and gradients. Each is a sum of our own, with no terms or few for each output.
+
+So it takes one pass, has the forward sum's arithmetic, and can be differentiated again.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cute_vsum import runtime
+from cute_vsum.ir import Along, Extras, Factored, describe
+from cute_vsum.ir.formulas import Formula, gradient_of
+from cute_vsum.ops import operator, products
+from cute_vsum.ops.products import Mask
+from cute_vsum.runtime.checks import NAMES
+from cute_vsum.support import Tensors
+
+Like = tuple[Sequence[int], torch.dtype]  # a result's shape and type
+
+_described = lru_cache(1024)(describe)
+
+
+def value_type(inputs: Tensors) -> torch.dtype:
+    return torch.float64 if any(own.dtype is torch.float64 for own in inputs) else torch.float32
+
+
+def values(term: Factored, operands: Tensors, numbers: Sequence[Any], counted: Mask = None) -> Tensor:
+    """Return a term's value at each position, before any power, sign or weight."""
+    if not term.is_computed:
+        return operands[0]
+    inputs = operands[: term.inputs]
+    return _summed(term.value, inputs, numbers, None, counted, (inputs[0].shape, value_type(inputs)))
+
+
+def counted(term: Factored, operands: Tensors, numbers: Sequence[Any], masks: Tensors) -> Mask:
+    """Return the positions that all the masks leave, and that the term does not skip."""
+    if term.skips_nan:
+        own = products.computable(values(term, [operand.detach() for operand in operands], numbers))
+        weights = None if term.weight is None else operands[term.weight].detach()
+        masks = [*products.not_nan(own, weights), *masks]  # these first, to keep the input's layout
+    return products.all_of(masks)
+
+
+def gradient(
+    formula: Formula,
+    position: int,
+    inputs: Tensors,
+    numbers: Sequence[Any],
+    factor: Tensor,
+    weights: Tensor | None,
+    counted: Mask,
+    like: Like,
+) -> Tensor:
+    """Return `factor * weights` times the derivative in one input, summed to a shape."""
+    factor = factor.real if factor.is_complex() else factor
+    factor = factor.to(value_type(inputs)) if factor.dtype is torch.float64 else factor
+    return _summed(gradient_of(formula, position), [*inputs, factor], numbers, weights, counted, like)
+
+
+def _summed(
+    formula: Formula,
+    inputs: Tensors,
+    numbers: Sequence[Any],
+    weights: Tensor | None,
+    counted: Mask,
+    like: Like,
+) -> Tensor:
+    (shape, dtype), first = like, inputs[0]
+    result = torch.float32 if dtype in products.UNPROMOTED else dtype
+    # A new first dimension is summed too, because no dimensions would mean all.
+    dims = [dim + 1 for dim in products.broadcast_dims(shape, first.shape)]
+    is_rounded_alike = not dims and weights is None and result is not torch.float64
+    reduction = _described(
+        Along((0, *dims), True), value=formula, weighted=weights is not None, masked=counted is not None,
+        precision="fast" if is_rounded_alike else "high", result=NAMES[result],
+    )  # fmt: skip
+    operands = [first[None], *inputs[1:], *(own for own in (weights, counted) if own is not None)]
+    extras = Extras(tuple(numbers))
+    if dims or result is not dtype or not all(map(products.is_final, operands)):
+        return operator.call(reduction, operands, extras)[0].view(shape).to(dtype)
+    out = torch.empty_like(first, dtype=dtype)  # in the order of its memory, which the kernel follows
+    runtime.run(reduction, operands, out[None], operator.with_floats(extras))
+    return out if out.dim() == len(shape) else out.view(shape)

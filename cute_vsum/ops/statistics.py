@@ -1,0 +1,35 @@
+"""A statistic's derivative is that of a sum of terms about a fixed centre, as `ir.summaries` gives them."""
+
+from functools import cache
+from typing import Any
+
+import torch
+
+from cute_vsum.ir import MEAN
+from cute_vsum.ir.formulas import Formula, formula_of
+from cute_vsum.ops import formulas
+from cute_vsum.ops.saved import Saved
+
+
+def centred(saved: Saved) -> Saved:
+    """Add any centre. In two parts it keeps its digits where the terms are computed in float32."""
+    if (summary := saved.reduction.epilogue.summary) is None:
+        return saved
+    centre = saved.unrounded
+    if summary.is_about_mean:
+        centre = saved.sum_alike(saved.reduction._replace(epilogue=MEAN, result="float64"), saved.operands)[0]
+    real = formulas.value_type(saved.operands[:1])
+    centre = torch.where(centre == -torch.inf, 0, centre)  # so terms that are all -inf get no gradient
+    high = centre.detach().to(real)
+    low = torch.where(high.isfinite(), centre - high, 0).to(real)
+    return saved._replace(centre=(saved.ready_to_spread(high), saved.ready_to_spread(low)))
+
+
+def formula_for(saved: Saved) -> Formula:
+    """Its inputs are the statistic's own, and the two parts of the centre."""
+    return _formula_of(saved.reduction.epilogue)
+
+
+@cache
+def _formula_of(epilogue: Any) -> Formula:
+    return formula_of(lambda value, high, low: epilogue.summary.term(value - high - low), 3)

@@ -1,0 +1,128 @@
+"""Traces a user's function into a formula, and the numbers that it read."""
+
+import dis
+import sys
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from numbers import Real
+from types import CodeType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from cute_vsum.ir import INPUT, NO_EXTRAS, Expression, Extras, tracing
+from cute_vsum.ir.formulas import Formula
+from cute_vsum.ir.functions import FUNCTIONS
+from cute_vsum.ir.tracing import Tape, Value
+from cute_vsum.support.torch_private import is_symbolic_number
+
+MOST_NUMBERS = 256  # they are a kernel's parameters, which have 4 KiB
+
+
+# Dynamo cannot read the name of a function.
+_NAMES: dict[Any, str] = {
+    getattr(module, name): name
+    for module in (torch, torch.special)
+    for name in (*FUNCTIONS, *tracing.COMPOSITES, *tracing.ALIASES)
+    if hasattr(module, name)
+}
+
+
+class UserTape(Tape):
+    """Numbers are passed to the kernel, because nothing tells which of them will change."""
+
+    def __init__(self, inputs: Sequence[Any]) -> None:
+        self.inputs, self.steps, self._tensors = len(inputs), [], inputs
+        self.numbers: list[Any] = []
+
+    def slot_of(self, number: Any) -> int:
+        if type(number) is not float and type(number) is not int:
+            number = _checked(number)
+        self.numbers.append(number)
+        return -len(self.numbers)
+
+    def is_literal(self, number: Any) -> bool:
+        """It is among the constants of the code that uses it. Only the speed depends on this."""
+        if is_dynamo_compiling():
+            return not is_symbolic_number(number)
+        frame: Any = sys._getframe(1)
+        while frame.f_globals is vars(tracing):
+            frame = frame.f_back
+        return number in _literals_of(frame.f_code)
+
+    def check_truth(self, value: Any, symbol: str) -> None:
+        """Of integers, torch would take the bits."""
+        if not (self._is_truth(value.slot) if type(value) is Value else isinstance(value, bool)):
+            raise TypeError(
+                f"in a transform, {symbol} takes comparisons and bool inputs; compare with 0 first"
+            )
+
+    def name_of(self, function: Any, arguments: Any) -> str:
+        if function in _NAMES:
+            return _NAMES[function]
+        for own in arguments:
+            if isinstance(own, Tensor):  # as in `tensor * value`
+                _checked(own)
+        return str(function.__name__)
+
+    def _is_truth(self, slot: int) -> bool:
+        if slot < self.inputs:
+            return getattr(self._tensors[slot], "dtype", None) is torch.bool
+        return FUNCTIONS[self.steps[slot - self.inputs][0]].gives_truth
+
+
+def trace(
+    function: Callable[..., Any], inputs: Sequence[Any], slots: Sequence[int] = (0,)
+) -> tuple[Formula, tuple[Any, ...]]:
+    """Call the function with the inputs at these slots. Return its formula and its numbers."""
+    tape = UserTape(inputs)
+    result = function(*[Value(tape, slot) for slot in slots])
+    is_last = (
+        type(result) is Value and result.tape is tape and result.slot == tape.inputs + len(tape.steps) - 1
+    )
+    if not (is_last and tape.steps):
+        tape.apply("positive", result)
+    numbers = tape.numbers
+    if len(numbers) > MOST_NUMBERS:
+        raise ValueError(f"a transform may use {MOST_NUMBERS} numbers, and this one uses {len(numbers)}")
+    return ("formula", tape.inputs, len(numbers), tuple(tape.steps)), _passed(numbers) if numbers else ()
+
+
+def of_each(transform: Any, tensors: Sequence[Any]) -> tuple[Expression, Any, Extras]:
+    """Return the value and the named transform of a list's term, and its numbers."""
+    if not callable(transform):
+        return INPUT, transform, NO_EXTRAS
+    not_bool = [own for own in tensors if getattr(own, "dtype", None) is not torch.bool]
+    formula, numbers = trace(transform, not_bool[:1] or list(tensors[:1]) or [None])
+    return formula, None, Extras(numbers)
+
+
+@lru_cache(256)
+def _literals_of(code: CodeType) -> list[Any]:
+    return [
+        step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_CONST", "LOAD_SMALL_INT")
+    ]
+
+
+def _passed(numbers: list[Any]) -> tuple[Any, ...]:
+    """A graph is compiled anew for each value of a float, unless it makes a tensor of that."""
+    if torch.compiler.is_compiling() and any([is_symbolic_number(own) for own in numbers]):  # noqa: C419
+        return tuple([torch.ones((), dtype=torch.float64, device="cpu") * own for own in numbers])
+    return tuple([float(own) for own in numbers])
+
+
+def _checked(number: Any) -> Any:
+    if isinstance(number, Tensor):
+        raise TypeError(
+            "a transform cannot use a tensor that it finds outside; pass it in the tuple of inputs, as in "
+            "reduce((x, y), transform=lambda a, b: ...), or use its .item()"
+        )
+    if isinstance(number, (torch.SymInt, torch.SymFloat)):
+        return number
+    if not isinstance(number, (bool, Real, np.bool_)):
+        kind = "a value of another call" if type(number) is Value else type(number).__name__
+        raise TypeError(f"a transform computes one real value from its arguments and numbers, and met {kind}")
+    return float(number)
