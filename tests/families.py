@@ -132,3 +132,15 @@ GROUP_FAMILIES = {
     "scattered means": GroupFamily("scatter 1 limbs", "index", (20_001,), 70, F64, MEAN),
     "scattered integers": GroupFamily("scatter 1 int64", "index", (20_001,), 70, torch.int16),
 }
+
+# Terms and statistics that take arithmetic, and a family of each mapping and finish to try them in.
+HEAVY = {
+    "formula": {"transform": lambda a: torch.where(a > 0, a * a - 0.5, 3)},
+    "variance": {"epilogue": epilogues.VARIANCE},
+    "logsumexp": {"epilogue": epilogues.LOGSUMEXP},
+}
+HEAVY_FAMILIES = [
+    *map(FAMILIES.get, ("high single_pass", "long rows", "odd rows")),
+    *map(FAMILIES.get, ("few columns", "packed columns", "short columns")),
+    *map(GROUP_FAMILIES.get, ("short segments", "wide segments", "thin", "scattered")),
+]

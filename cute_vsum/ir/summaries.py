@@ -7,7 +7,7 @@ all zero stand for no terms. Products are fused by name: a compiler that chose c
 import sys
 from collections.abc import Sequence
 from functools import reduce
-from math import inf
+from math import inf, nan
 from typing import Any, Final, Protocol
 
 from cute_vsum.ir.functions import Math
@@ -67,7 +67,8 @@ class Moments:
     def result(self, m: Math, running: Words, numbers: Sequence[Any]) -> tuple[Any, Any]:
         """The one number is the correction."""
         _, count, distances, squares = running
-        total, divisor = m.fma(-distances, distances / count, squares), count - numbers[0]
+        mean = distances / m.where(count == 0, nan, count)  # the DSL would raise for a constant zero
+        total, divisor = m.fma(-distances, mean, squares), count - numbers[0]
         has_overflowed = (abs(distances) < inf) & ((abs(squares) == inf) | (squares != squares))
         total = m.where(has_overflowed, inf, m.where(total < 0, 0.0, total))
         divisor = m.where(divisor < 0, 0.0, divisor)

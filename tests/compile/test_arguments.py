@@ -97,6 +97,17 @@ def test_group_families(launches, name):
         }
 
 
+@pytest.mark.parametrize("kind", ["total", "rows", "offsets", "scattered", "sorted"])
+def test_a_terms_numbers_come_before_the_epilogues(launches, kind):
+    x, labels = torch.empty(90, 40 if kind == "sorted" else 2), torch.zeros(90, dtype=torch.int64)
+    by = Groups.from_offsets(labels) if kind == "offsets" else Groups.from_index(labels, 3)
+    options = {"total": {}, "rows": {"dim": 1}}.get(kind, {"by": by})
+    warm(mean, (x, x), transform=lambda a, b: a * 2 + b * 3, empty=EMPTY, **options)
+    assert launches[-1][1].data[-2:] == ((2, 3), (EMPTY,))
+    warm(reduce_all, [x, x[1:]], transform=lambda a: a * 5)
+    assert launches[-1][1].data[-2:] == ((5,), ())
+
+
 @pytest.mark.parametrize("each", [False, True])
 def test_lists(launches, each):
     result = reduce_all([torch.empty(5), torch.empty(70)], each=each)

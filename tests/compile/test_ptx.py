@@ -8,11 +8,12 @@ import torch
 
 from cute_vsum import jit
 from cute_vsum.ir.epilogues import MEAN, ROOT, UNROUNDED
+from cute_vsum.ir.functions import FUNCTIONS
 from cute_vsum.plan.sort import plan_sort
 from cute_vsum.plan.spec import KernelSpec
 from tests.cards import CARDS
 from tests.extensions import LOG, extended
-from tests.families import FAMILIES, GROUP_FAMILIES, LONG
+from tests.families import FAMILIES, GROUP_FAMILIES, HEAVY, HEAVY_FAMILIES, LONG
 from tests.oracle import DTYPES
 from tests.plans import meta, plan_of, planner_for
 
@@ -74,6 +75,35 @@ def test_group_families(ptx_of, name, arch):
         ptx = ptx_of(spec)
         assert has_wide_loads(ptx) == (spec.items > 1)
         assert "__assertfail" in ptx
+
+
+@pytest.mark.parametrize("family", range(len(HEAVY_FAMILIES)))
+@pytest.mark.parametrize("name", HEAVY)
+def test_formulas_and_statistics(ptx_of, name, family):
+    card, family = CARDS[[80, 90, 120][family % 3]], HEAVY_FAMILIES[family]
+    plan = family._replace(options=family.options | HEAVY[name]).plan(card)
+    for step in getattr(plan, "steps", plan):
+        ptx_of(step.spec, has_library_calls=name == "logsumexp")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_every_function_compiles(dtype):
+    from cute_vsum.jit.build import compile_spec
+
+    def everything(a, b):
+        return sum(a.tape.apply(name, *(a, b, a)[: own.arguments]) for name, own in FUNCTIONS.items())
+
+    x = meta((1, 99), dtype)
+    compile_spec(plan_of(x, dim=0, others=[x], transform=everything).steps[0].spec)
+
+
+@pytest.mark.parametrize("precision", ["fast", "exact"])
+def test_no_step_of_a_formula_can_be_fused(ptx_of, precision):
+    x = meta(2**20)
+    options = {"transform": lambda a, b, c: (a * b - c).sqrt() / a + b, "precision": precision}
+    ptx = ptx_of(plan_of(x, others=[x, x], **options).steps[0].spec)
+    found = set(re.findall(r"(?:mul|sub|div|sqrt|fma)[.\w]*\.f32", ptx))
+    assert found - {"sub.rn.f32"} == {"mul.rn.f32", "div.rn.f32", "sqrt.rn.f32"}
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -1,17 +1,18 @@
 """Small runs of every kernel family. `make sanitize` runs this file under compute-sanitizer."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
 
-from cute_vsum import ExactSum, Groups, launcher, mean, norm, reduce, reduce_all
+from cute_vsum import ExactSum, Groups, launcher, logsumexp, mean, norm, reduce, reduce_all, var
 from cute_vsum.device.card import card_of
 from cute_vsum.ir.epilogues import MEAN, ROOT, ROUND
 from cute_vsum.plan.grids import span_grid
 from cute_vsum.plan.spec import RELAY_SPLITS
 from tests import caches
-from tests.families import FAMILIES, GROUP_FAMILIES
+from tests.families import FAMILIES, GROUP_FAMILIES, HEAVY, HEAVY_FAMILIES, GroupFamily
 from tests.oracle import small_integers
 from tests.plans import grouped_job, two_rounds
 
@@ -73,6 +74,31 @@ def test_group_family(name, launched):
         result = function(values.to(family.dtype).cuda(), by=by, **options).cpu()
         assert torch.equal(result, expected.to(result.dtype))
     assert launched[-1] == family.plan(card_of(0))
+
+
+@pytest.mark.parametrize("family", HEAVY_FAMILIES, ids=lambda family: f"{family.planned} {family.shape}")
+@pytest.mark.parametrize("name", HEAVY)
+def test_formulas_and_statistics(name, family):
+    term = HEAVY["formula"]["transform"]
+    function, plain = {
+        "formula": (partial(reduce, transform=term), lambda x, dim: term(x).sum(dim)),
+        "variance": (partial(var, correction=0), partial(torch.var, correction=0)),
+        "logsumexp": (logsumexp, torch.logsumexp),
+    }[name]
+    x = small_integers(*family.shape).to(family.dtype).cuda()
+    if isinstance(family, GroupFamily):  # all rows are in two groups, and the others are empty
+        index = (torch.arange(len(x)).cuda() > 4).long()
+        ends = torch.tensor([0, 5] + [len(x)] * (family.size - 1)).cuda()
+        by = Groups.from_offsets(ends) if family.by == "offsets" else Groups.from_index(index, family.size)
+        options, expected = {"by": by}, torch.stack([plain(rows.double(), 0) for rows in (x[:5], x[5:])])
+    else:
+        x, dim = x[family.view], family.options.get("dim", 0)
+        options, expected = {"dim": dim}, plain(x.double(), dim)
+    for _ in range(2):
+        found = function(x.requires_grad_(), dtype=torch.float64, **options)
+        found = found[:2] if "by" in options else found
+        torch.testing.assert_close(found.detach(), expected, rtol=1e-12, atol=2**-20 * (name == "logsumexp"))
+    assert torch.autograd.grad(found.sum(), x)[0].isfinite().all()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)

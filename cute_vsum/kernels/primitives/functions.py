@@ -12,14 +12,16 @@ __all__ = ["convert", "or_zero", "quotient", "value_of", "where"]
 
 power, fmod, fmax = cute.math.pow, cute.math.rem, cute.math.max
 # The assembler never fuses an instruction that names its rounding.
-add, subtract, multiply = (
-    partial(operation, rounding=cute.math.RoundingMode.NEAREST_EVEN)
-    for operation in (cute.math.add, cute.math.sub, cute.math.mul)
-)
+add = partial(cute.math.add, rounding=cute.math.RoundingMode.NEAREST_EVEN)
+multiply = partial(cute.math.mul, rounding=cute.math.RoundingMode.NEAREST_EVEN)
 
 
 def __getattr__(name: str) -> Any:
     return getattr(cute.math, name)
+
+
+def subtract(left: Any, right: Any) -> Any:
+    return add(left, -right)
 
 
 def convert(value: Any, name: str) -> Any:
