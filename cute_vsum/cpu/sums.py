@@ -71,7 +71,8 @@ def ieee_arithmetic() -> Iterator[None]:
 
 def to_store(problem: Problem, data: Data, outcome: Outcome) -> list[tuple[int, str, list[Array]]]:
     """Return the address, the type and the parts of the result, and of each auxiliary that is asked for."""
-    parts = [outcome.values, *([value] for value in outcome.auxiliaries)]
+    own = problem.parts // problem.term.results
+    parts = [outcome.values[:own], *([value] for value in outcome.values[own:] + outcome.auxiliaries)]
     found = zip((data.out, *data.auxiliaries), (problem.result, *problem.auxiliaries), parts, strict=True)
     return [written for written in found if written[0]]
 

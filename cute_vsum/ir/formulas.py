@@ -3,6 +3,7 @@
 It is the tuple `("formula", inputs, numbers, steps)`, with the counts of the first two. A step is the name
 of one of `FUNCTIONS` and the *slots* of its arguments, or `("constant", value)`. The inputs have the first
 slots, and each step the next. Number k has the slot `-1 - k`. The last step gives the value.
+If it is `("together", *slots)`, there are several, each with a sum and a result of its own.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,10 +22,14 @@ def formula_of(function: Callable[..., Value], inputs: int) -> Formula:
     return _finished(tape, 0, function(*(Value(tape, slot) for slot in range(inputs))))
 
 
-def evaluate(m: Math, formula: Formula, inputs: Sequence[Any], numbers: Sequence[Any], real: str) -> Any:
+def evaluate(
+    m: Math, formula: Formula, inputs: Sequence[Any], numbers: Sequence[Any], real: str
+) -> list[Any]:
     """Every step is rounded to the type `real`."""
     values = [m.convert(value, real) for value in inputs]
     for name, *slots in formula[-1]:
+        if name == "together":
+            return [values[slot] for slot in slots]
         if name == "constant":
             values.append(m.full_like(values[0], *slots))
         else:
@@ -32,7 +37,7 @@ def evaluate(m: Math, formula: Formula, inputs: Sequence[Any], numbers: Sequence
                 values[slot] if slot >= 0 else m.full_like(values[0], numbers[~slot]) for slot in slots
             )
             values.append(m.convert(FUNCTIONS[name].value(m, *arguments), real))
-    return values[-1]
+    return values[-1:]
 
 
 @lru_cache(1024)
@@ -45,8 +50,8 @@ def with_negated(formula: Formula, negated: tuple[bool, ...]) -> Formula:
 
 
 @lru_cache(1024)
-def gradient_of(formula: Formula, position: int) -> Formula:
-    """Return the formula of one input's gradient, by reverse mode. It has one more input: the value's."""
+def gradients_of(formula: Formula, positions: tuple[int, ...]) -> Formula:
+    """Return the formula of some inputs' gradients, by reverse mode. It has one more input: the value's."""
     _, inputs, numbers, steps = formula
     tape = Tape(inputs + 1)
     values = _replayed(tape, formula, [Value(tape, slot) for slot in range(inputs)])
@@ -57,7 +62,8 @@ def gradient_of(formula: Formula, position: int) -> Formula:
             for slot, gradient in zip(slots, found, strict=True):
                 if gradient is not None:
                     gradients[slot] = gradients[slot] + gradient if slot in gradients else gradient
-    return _finished(tape, numbers, gradients.get(position, 0))
+    wanted = [gradients.get(position, 0) for position in positions]
+    return _finished(tape, numbers, tape.apply("together", *wanted) if len(wanted) > 1 else wanted[0])
 
 
 def _arguments(tape: Tape, values: list[Value], slots: list[int]) -> list[Value]:

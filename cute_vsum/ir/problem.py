@@ -41,7 +41,7 @@ class Outcome(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """Each output has one sum for each *channel*: its real part, any imaginary part, then any divisor."""
+    """Each output has one sum for each *channel*: each part of its value, then any divisor."""
 
     operands: tuple[str, ...] = ("float32",)  # their types
     term: Factored = Factored()
@@ -80,7 +80,7 @@ class Problem(NamedTuple):
 
     @property
     def parts(self) -> int:
-        return 2 if dtypes.is_complex(self.operands[0]) else 1
+        return 2 if dtypes.is_complex(self.operands[0]) else self.term.results
 
     @property
     def sums_divisor(self) -> bool:
@@ -101,12 +101,14 @@ class Problem(NamedTuple):
     def negated_channels(self) -> tuple[bool, ...]:
         """A sign is applied to the sum, once."""
         real = self.is_negated != self.are_weights_negated
-        parts = (real, real != self.is_conjugated)[: self.parts]
+        parts = (real, *[real != self.is_conjugated] * (self.parts - 1))
         return parts + (self.are_weights_negated,) * self.sums_divisor
 
     @property
     def auxiliaries(self) -> tuple[str, ...]:
-        """The types of the results that only derivatives read: any divisors, then any unrounded results."""
+        """The types of a formula's further results; or of any divisors, then any unrounded results."""
+        if self.term.results > 1:
+            return (self.result,) * (self.term.results - 1)
         is_wide = self.term.is_weighted or "float64" in (self.result_scalar, self.value_type)
         divisors = ("float64" if is_wide else "float32",) * self.keeps_divisor
         return divisors + ("float64",) * (self.epilogue.function is not None)
@@ -139,7 +141,7 @@ class Problem(NamedTuple):
         weights = [] if term.weight is None else operands[term.weight]
         if term.is_computed:
             inputs = [operand[0] for operand in operands[: term.inputs]]
-            values = [formulas.evaluate(m, term.value, inputs, numbers, self.value_type)]
+            values = formulas.evaluate(m, term.value, inputs, numbers, self.value_type)
         counted = present if self.sums_divisor or not self.is_light else True
         if term.masks:
             counted = reduce(and_, (operands[mask][0] != 0 for mask in term.masks))

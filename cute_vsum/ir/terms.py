@@ -45,6 +45,11 @@ class Factored(NamedTuple):
         return not isinstance(self.value, int)
 
     @property
+    def results(self) -> int:
+        name, *slots = self.value[-1][-1] if self.is_computed else [None]
+        return len(slots) if name == "together" else 1
+
+    @property
     def is_transformed(self) -> bool:
         return self.is_computed or self.power > 1 or self.is_absolute
 

@@ -69,8 +69,10 @@ def gradients(saved: Saved, gradient: Tensor | None, others: Changes, wanted: Se
     if _shares_one_gather(saved, factor):
         found[:2] = _weighted_group_gradients(saved.part(None), factor, wanted)
         return found
-    for index in compress(range(saved.term.inputs), wanted):
-        found[index] = _gradient_of_input(saved, index, factor)
+    inputs = list(compress(range(saved.term.inputs), wanted))
+    shared = _gradients_in_one_pass(saved, inputs, factor) if len(inputs) > 1 else {}
+    for index in inputs:
+        found[index] = shared[index] if index in shared else _gradient_of_input(saved, index, factor)
     if weight is not None and wanted[weight]:
         divisor_factor = None if of_divisors is None else saved.ready_to_spread(of_divisors)
         formula = partial(_weight_gradient, weight, _weighted_mean(saved), divisor_factor)
@@ -136,7 +138,7 @@ def _through_epilogue(saved: Saved, change: Tensor) -> Tensor:
         dims = resolved(saved.reduction.mapping.dims, len(shape)) or range(len(shape))
         count: Any = torch.sym_max(prod(shape[dim] for dim in dims), 1)
         return torch.div(widened(change, dtype), count)
-    if not (saved.term.is_weighted or saved.has_formula) and products.is_final(change):
+    if not saved.term.is_weighted and epilogue.summary is None and products.is_final(change):
         return torch.div(change, divisors)  # the mask drops every position of an output that has none
     nonzero = divisors != 0
     return torch.where(nonzero, change / torch.where(nonzero, divisors, 1), 0)
@@ -146,6 +148,22 @@ def _epilogue_tangents(saved: Saved, total: Tensor, of_divisors: Tensor | None) 
     tangent = _through_epilogue(saved, total)
     of_unrounded = [] if saved.unrounded is None else [tangent.real.clone()]
     return tangent.to(saved.dtype), *[of_divisors] * (saved.divisors is not None), *of_unrounded
+
+
+def _gradients_in_one_pass(saved: Saved, wanted: list[int], factor: Tensor) -> dict[int, Tensor]:
+    """Return the final gradients of any inputs that are like the first, from one reading."""
+    inputs, first = saved.operands[: saved.term.inputs], saved.operands[0]
+    if not (_is_one_pass(saved, 0, factor) and all(map(products.is_final, (factor, *saved.operands)))):
+        return {}
+    alike = tuple(
+        own
+        for own in wanted
+        if saved.inputs[own] == saved.inputs[0] and inputs[own].stride() == first.stride()
+    )
+    if len(alike) < 2 or first.dtype in products.UNPROMOTED:
+        return {}
+    others = saved.numbers, factor, saved.weights, saved.counted(), saved.inputs[0]
+    return dict(zip(alike, formulas.gradients(saved.term.value, alike, inputs, *others), strict=True))
 
 
 def _gradient_of_input(saved: Saved, index: int, factor: Tensor) -> Tensor:
@@ -237,7 +255,9 @@ def _times_slope(
 ) -> Tensor:
     inputs = [*saved.operands[: saved.term.inputs], *map(saved.spread, saved.centre)]
     formula = statistics.formula_for(saved) if saved.centre else saved.term.value
-    return formulas.gradient(formula, index, inputs, saved.numbers, factor, saved.weights, counted, like)
+    return formulas.gradients(formula, (index,), inputs, saved.numbers, factor, saved.weights, counted, like)[
+        0
+    ]
 
 
 def _term_tangent(saved: Saved, index: int, tangent: Tensor, counted: Tensor | None) -> Tensor:

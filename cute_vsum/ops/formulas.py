@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cute_vsum import runtime
 from cute_vsum.ir import Along, Extras, Factored, describe
-from cute_vsum.ir.formulas import Formula, gradient_of
+from cute_vsum.ir.formulas import Formula, gradients_of
 from cute_vsum.ops import operator, products
 from cute_vsum.ops.products import Mask
 from cute_vsum.runtime.checks import NAMES
@@ -32,7 +32,7 @@ def values(term: Factored, operands: Tensors, numbers: Sequence[Any], counted: M
     if not term.is_computed:
         return operands[0]
     inputs = operands[: term.inputs]
-    return _summed(term.value, inputs, numbers, None, counted, (inputs[0].shape, value_type(inputs)))
+    return _summed(term.value, inputs, numbers, None, counted, (inputs[0].shape, value_type(inputs)))[0]
 
 
 def counted(term: Factored, operands: Tensors, numbers: Sequence[Any], masks: Tensors) -> Mask:
@@ -44,20 +44,23 @@ def counted(term: Factored, operands: Tensors, numbers: Sequence[Any], masks: Te
     return products.all_of(masks)
 
 
-def gradient(
+def gradients(
     formula: Formula,
-    position: int,
+    positions: tuple[int, ...],
     inputs: Tensors,
     numbers: Sequence[Any],
     factor: Tensor,
     weights: Tensor | None,
     counted: Mask,
     like: Like,
-) -> Tensor:
-    """Return `factor * weights` times the derivative in one input, summed to a shape."""
+) -> Tensors:
+    """Return `factor * weights` times the derivative in some inputs, summed to a shape.
+
+    Several at once must be final, and like the first input.
+    """
     factor = factor.real if factor.is_complex() else factor
     factor = factor.to(value_type(inputs)) if factor.dtype is torch.float64 else factor
-    return _summed(gradient_of(formula, position), [*inputs, factor], numbers, weights, counted, like)
+    return _summed(gradients_of(formula, positions), [*inputs, factor], numbers, weights, counted, like)
 
 
 def _summed(
@@ -67,7 +70,7 @@ def _summed(
     weights: Tensor | None,
     counted: Mask,
     like: Like,
-) -> Tensor:
+) -> Tensors:
     (shape, dtype), first = like, inputs[0]
     result = torch.float32 if dtype in products.UNPROMOTED else dtype
     # A new first dimension is summed too, because no dimensions would mean all.
@@ -80,7 +83,9 @@ def _summed(
     operands = [first[None], *inputs[1:], *(own for own in (weights, counted) if own is not None)]
     extras = Extras(tuple(numbers))
     if dims or result is not dtype or not all(map(products.is_final, operands)):
-        return operator.call(reduction, operands, extras)[0].view(shape).to(dtype)
+        return [operator.call(reduction, operands, extras)[0].view(shape).to(dtype)]
     out = torch.empty_like(first, dtype=dtype)  # in the order of its memory, which the kernel follows
-    runtime.run(reduction, operands, out[None], operator.with_floats(extras))
-    return out if out.dim() == len(shape) else out.view(shape)
+    _, *others = runtime.run(
+        reduction, operands, out[None], operator.with_floats(extras), with_auxiliaries=True
+    )
+    return [out, *(other[0] for other in others)]

@@ -84,8 +84,11 @@ def _log_leaf(spec: KernelSpec, log_slots: int, log_length: int) -> int:
 
 def _with_occupancy(spec: KernelSpec, log_length: int) -> KernelSpec:
     """Set the blocks that an SM must have registers for, and cut the loads to fit. The tile stays."""
-    is_simple = spec.is_simple and spec.kept_ndim == 2 and not spec.wide
-    if not is_simple or not spec.accumulator.is_lean or spec.arch != 90:
+    is_usual = spec.kept_ndim == 2 and not spec.wide and spec.arch == 90
+    has_wide_summary = spec.problem.epilogue.summary is not None and spec.node_words == MAX_THREAD_WORDS
+    if is_usual and has_wide_summary and spec.finish == "alone" and spec.operand_bytes == (4,):
+        return spec._replace(loads=4, min_blocks=4 if spec.takes_turns else 5)
+    if not (is_usual and spec.is_simple and spec.accumulator.is_lean):
         return spec  # it has no registers to spare
     if spec.items == 1:
         return spec._replace(min_blocks=10 if spec.operand_bytes[0] <= 4 and not spec.takes_turns else 6)

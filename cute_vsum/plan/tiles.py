@@ -20,7 +20,7 @@ SHORT_COUNT = 4  # columns this short need vectors of outputs to keep enough loa
 FULL_CARD_THREADS_PER_MULTIPROCESSOR = 1024
 TILE_COLUMNS = 32  # where the outputs are many and long
 MOST_COLLECTED_PARTIALS = 8192  # by one block
-SUMMARY_BATCHES, LEAST_SUMMARY_MEMBERS = 4, 8
+SUMMARY_BATCHES = 4  # that a member makes in a row; fitted on an NVIDIA H200
 
 
 class Sizes(NamedTuple):
@@ -93,8 +93,8 @@ def _deal_rows(spec: KernelSpec, sizes: Sizes, threads: int, card: Card) -> Deal
         return Deal(False, items, loads, threads // members, members, 2 * least_batches, splits)
     if spec.problem.epilogue.summary is not None:  # a merge costs as much as a batch
         if batches > SUMMARY_BATCHES * threads:
-            return Deal(False, items, loads, 1, threads, SUMMARY_BATCHES, MAX_SPLITS)
-        members = min(batches, max(batches // SUMMARY_BATCHES, LEAST_SUMMARY_MEMBERS))
+            return Deal(False, items, loads, 1, threads, 2 * SUMMARY_BATCHES, MAX_SPLITS)
+        members = min(batches, max(batches // SUMMARY_BATCHES, 2))
         return Deal(False, items, loads, threads // members, members)
     if batches > (threads if is_narrow else 2 * threads):
         return Deal(False, items, loads, 1, threads, least_batches, MAX_SPLITS)

@@ -73,9 +73,10 @@ class DenseTile(NamedTuple):
 
 # The rest was measured on an NVIDIA H100 80GB HBM3, and is used on every card.
 DENSE_TILE: Final = DenseTile(1024, 2)
-# For terms that take arithmetic. Their blocks live longer, to spread the cost of a finish.
-HEAVY_TILE = DenseTile(256, 4)
-HEAVY_ROWS = DenseRow(16 * KIB, 256, 0, True), DenseRow(ANY_SIZE, 256, 32, True)
+# For terms that take arithmetic, measured on an NVIDIA H200. Blocks live longer, to spread the finish's cost.
+HEAVY_TILE: Final = DenseTile(256, 4)
+FORMULA_ROWS: Final = DenseRow(16 * KIB, 256, 0, True), DenseRow(ANY_SIZE, 256, 32, True)
+SUMMARY_ROWS: Final = DenseRow(16 * KIB, 256, 0, True), DenseRow(ANY_SIZE, 256, 4, True)
 LIST_TILE: Final = DenseTile(256, 4)
 LIST_BLOCKS_PER_MULTIPROCESSOR: Final = 32
 # Widening float8 takes most of the time that loading it does, so its blocks must overlap the two.
@@ -92,7 +93,7 @@ MOST_SCALAR_COLUMN_TERMS: Final = 2**23
 def dense_tile(spec: KernelSpec) -> DenseTile:
     if spec.problem.is_light:
         return DENSE_TILE
-    return HEAVY_TILE._replace(loads=HEAVY_TILE.loads // (1 + (len(spec.readers) > 3)))
+    return HEAVY_TILE if len(spec.readers) <= 3 else HEAVY_TILE._replace(loads=2)
 
 
 def dense_rows(spec: KernelSpec, card: Card) -> tuple[DenseRow, ...]:
@@ -100,7 +101,7 @@ def dense_rows(spec: KernelSpec, card: Card) -> tuple[DenseRow, ...]:
     if spec.has_cells:
         return _rows_with_cells(spec, card)
     if not spec.problem.is_light:
-        return HEAVY_ROWS
+        return FORMULA_ROWS if spec.problem.term.is_computed else SUMMARY_ROWS
     rows = next((rows for model, rows in DENSE_TABLES.items() if model in card.name), DEFAULT_DENSE_TABLE)
     if spec.problem.operands[0].startswith("float8"):
         return (*(row for row in rows if row.max_bytes <= FLOAT8_MIN_BYTES), FLOAT8_ROW)
@@ -131,7 +132,7 @@ def resident_blocks(spec: KernelSpec, card: Card) -> int:
 
 def cell_loads(spec: KernelSpec) -> int:
     """Fewer threads need more loads in flight each."""
-    loads = 2 if cell_threads(spec) == 256 else 8
+    loads = dense_tile(spec).loads if cell_threads(spec) == 256 else 8
     while spec._replace(loads=loads).most_vectors == 0:
         loads //= 2
     return loads

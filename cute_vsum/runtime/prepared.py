@@ -41,7 +41,7 @@ class PreparedCall:
     def run(
         self, tensors: Tensors, out: Any = None, extras: Extras = NO_EXTRAS, with_auxiliaries: bool = False
     ) -> Results:
-        """Check the addresses and the storage, and write the result. Only a new one can have auxiliaries."""
+        """Check the addresses and the storage, and write the result. Auxiliaries get its strides."""
         typed, layout = self.typed, self._layout
         if not (geometry := layout.geometry or (out is None and layout.measure(tensors))):
             return self.for_shapes_of(tensors, out, extras.size).run(tensors, out, extras, with_auxiliaries)

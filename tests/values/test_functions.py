@@ -225,14 +225,14 @@ def test_functions_with_one_expression_share_a_kernel(device, kernels):
     assert len(kernels) == 1
 
 
-def test_a_long_chain_takes_no_exponential_time(device):
+def test_a_long_chain_takes_no_exponential_time():
     def root(a):
         guess = a
         for _ in range(40):
             guess = (guess + a / guess) / 2
         return guess
 
-    x = torch.tensor([4.0], device=device, requires_grad=True)
+    x = torch.tensor([4.0], requires_grad=True)
     total = reduce(x, transform=root)
     assert (total.item(), torch.autograd.grad(total, x)[0].item()) == (2, 0.25)
 
@@ -295,6 +295,19 @@ def test_eight_inputs_of_any_types_and_strides(device):
     others = sum(own.float() for own in inputs[:-1])
     assert torch.equal(total, (others * inputs[-1]).sum(1))
     assert torch.equal(torch.autograd.grad(total.sum(), inputs[-1])[0], others)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("count", [5, 2**19, 2**19 + 1])
+def test_gradients_that_share_a_pass_are_those_that_do_not(device, dtype, count):
+    inputs = leaves(device, count, (), count, count, dtype=dtype)
+    mask = torch.rand(count, device=device) < 0.7
+    loss = mean(tuple(inputs), transform=lambda a, s, b, _: huber(a * s, b), where=mask)
+    apart = [torch.autograd.grad(loss * 3, own, retain_graph=True)[0] for own in inputs[::2]]
+    together = torch.autograd.grad(loss * 3, inputs)
+    assert all(map(torch.equal, together[::2], apart))
+    assert apart[1].any()
+    assert not together[3].any()
 
 
 def test_a_gradient_is_laid_out_like_its_input(device):

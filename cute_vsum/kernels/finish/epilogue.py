@@ -82,13 +82,13 @@ def store(
     spec: KernelSpec, results: list[Result], target: Target, output: Int64, stride: Int64 | int = 1
 ) -> Boolean:
     """Store the results of one output, or of a vector of them. Tell whether any is undecided."""
-    is_complex = dtypes.is_complex(spec.problem.result)
-    scalars = [[*result.bits, result.bits[0].dtype(0)][: 1 + is_complex] for result in results]
-    size = len(results) * TYPES[spec.problem.result].size
-    if len(results) > 1 and size >= 4:
-        _store_vector(spec, scalars, target, output, stride, min(size, VECTOR_BYTES))
-    else:
-        _store_apart(spec, scalars, target, output, stride)
+    if spec.problem.term.results > 1:
+        for part, out in enumerate((target.out, *target.auxiliaries)):
+            _store_bits(
+                spec, [result.bits[part:] for result in results], target._replace(out=out), output, stride
+            )
+        return Boolean(False)
+    _store_bits(spec, [result.bits for result in results], target, output, stride)
     for place, (address, name) in enumerate(zip(target.auxiliaries, spec.problem.auxiliaries, strict=True)):
         for item, result in enumerate(results):
             value = functions.convert(result.auxiliaries[place], name)
@@ -133,6 +133,18 @@ def _mark(spec: KernelSpec) -> Any:
 def _result_pointer(spec: KernelSpec, target: Target, output: Int64) -> cute.Pointer:
     unsigned = memory.UNSIGNED[TYPES[spec.problem.result_scalar].size]
     return memory.pointer(unsigned, target.out + output * TYPES[spec.problem.result].size)
+
+
+def _store_bits(
+    spec: KernelSpec, outputs: list[list[Any]], target: Target, output: Int64, stride: Any
+) -> None:
+    is_complex = dtypes.is_complex(spec.problem.result)
+    scalars = [[*bits, bits[0].dtype(0)][: 1 + is_complex] for bits in outputs]
+    size = len(outputs) * TYPES[spec.problem.result].size
+    if len(outputs) > 1 and size >= 4:
+        _store_vector(spec, scalars, target, output, stride, min(size, VECTOR_BYTES))
+    else:
+        _store_apart(spec, scalars, target, output, stride)
 
 
 @cute.jit
