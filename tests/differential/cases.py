@@ -8,16 +8,18 @@ import torch
 
 from cute_vsum import Groups
 from tests import oracle
+from tests.differential.expressions import Expression, draw_expression, draw_numbers
 
 TILE_LENGTHS = [2**power for power in range(2, 18)] + [3 * 2**power for power in range(2, 15)]
 COMMON = [torch.float32] * 5 + [torch.bfloat16] * 2 + [torch.float64] * 2
+STATISTICS = ["var", "std", "logsumexp"]
 
 
 class Kind(NamedTuple):
     """What picks the kernels. Many cases share a kind, because compiling is what takes the time."""
 
     function: str
-    dtypes: tuple[torch.dtype, ...]  # a list mixes them
+    dtypes: tuple[torch.dtype, ...]  # a list mixes them, and a tuple has one for each input
     result: torch.dtype | None
     options: dict
     weights: torch.dtype | None
@@ -25,6 +27,11 @@ class Kind(NamedTuple):
     signs: tuple[bool, bool, bool]  # the input negated, the input conjugated, the weights negated
     by: str | None = None  # "offsets" or "index"
     labels: torch.dtype = torch.int64
+    expression: Expression | None = None
+
+    @property
+    def is_statistic(self):
+        return self.function in STATISTICS
 
     @property
     def is_list(self):
@@ -83,6 +90,15 @@ class Case(NamedTuple):
     data: str
     out: str | None  # "plain", "strided" or "signed"
     mode: str  # "eager", "gradient", "dispatch" or "compiled"
+    numbers: tuple  # that the expression reads
+
+    def with_numbers(self, numbers):
+        options = self.options | {"transform": self.kind.expression.function(numbers)}
+        return self._replace(options=options, numbers=numbers)
+
+    def argument(self, inputs):
+        """Return the first argument of the call."""
+        return inputs if self.kind.is_list else tuple(inputs) if len(inputs) > 1 else inputs[0]
 
     def __str__(self):
         views = [
@@ -91,22 +107,31 @@ class Case(NamedTuple):
             if operand
         ]
         by = self.by and f"{self.by.size} groups by {self.kind.by} {self.by.labels}"
-        return f"{self.kind.function} -> {self.kind.result}, {self.options}, {self[-3:]}, on {views}, {by}"
+        call = f"{self.kind.function} of {self.kind.expression} -> {self.kind.result}"
+        return f"{call}, {self.options}, {self[-4:]}, on {views}, {by}"
 
 
 def draw_kind(seed):
     rng = random.Random(f"kind {seed}")
     function = rng.choice(
-        ["reduce"] * 8 + ["mean"] * 4 + ["norm", "norm", "reduce_all", "reduce_all", "norm_all", "ExactSum"]
+        ["reduce"] * 8
+        + ["mean"] * 4
+        + ["norm", "norm", "reduce_all", "reduce_all", "norm_all", "ExactSum"]
+        + STATISTICS
     )
     precision = "exact" if function == "ExactSum" else rng.choice(["high", "high", "fast", "exact", "exact"])
-    options, weights, masked = {"precision": precision}, None, False
+    precision = "high" if function in STATISTICS and precision == "exact" else precision
+    options, weights, expression = {"precision": precision}, None, None
+    masked = function not in ("reduce_all", "norm_all") and rng.random() < 0.35
     if function in ("reduce", "mean", "ExactSum"):
-        masked = rng.random() < 0.35
         weights = _draw_type(rng, real=True, narrow=precision == "exact") if rng.random() < 0.35 else None
         options["ignore_nan"] = rng.random() < 0.25
-    if function in ("reduce", "reduce_all", "ExactSum"):
-        options["transform"] = rng.choice([None, None, None, "abs", "square"])
+    if function in ("reduce", "mean", "reduce_all", "ExactSum"):
+        if rng.random() < 0.27:
+            inputs = rng.choice([1, 2, 2, 3, rng.randint(4, 8), 8]) if function in ("reduce", "mean") else 1
+            expression = draw_expression(rng, inputs)
+        else:
+            options["transform"] = rng.choice([None, None, None, None, "abs", "square"])
     if function == "reduce":
         options["strategy"] = rng.choice(["auto"] * 5 + ["single_pass", "two_pass", "atomic", "atomic"])
     if function.startswith("norm"):
@@ -116,7 +141,7 @@ def draw_kind(seed):
 
     by = (
         rng.choice([None, None, None, "offsets", "index", "index"])
-        if function in ("reduce", "mean", "norm")
+        if function in ("reduce", "mean", "norm", *STATISTICS)
         else None
     )
     if by and function == "reduce":
@@ -124,13 +149,15 @@ def draw_kind(seed):
 
     real = (
         (function == "norm" and by)
-        or function == "ExactSum"
-        or bool(options.get("transform"))
+        or function in ("ExactSum", *STATISTICS)
+        or bool(expression or options.get("transform"))
         or options.get("ord") == 1
     )
     multiplies = weights is not None or options.get("transform") == "square" or options.get("ord") == 2
+    inputs = expression.inputs if expression else 1
     dtypes = tuple(
-        _draw_type(rng, real, multiplies and precision == "exact") for _ in range(rng.choice([1, 2]))
+        _draw_type(rng, real, multiplies and precision == "exact")
+        for _ in range(max(inputs, rng.choice([1, 2])))
     )
     kind = Kind(
         function,
@@ -142,9 +169,10 @@ def draw_kind(seed):
         tuple(rng.random() < odds for odds in (0.15, 0.3, 0.15)),
         by,
         rng.choice([torch.int32, torch.int64]),
+        expression,
     )
     if not kind.is_list:
-        kind = kind._replace(dtypes=dtypes[:1])
+        kind = kind._replace(dtypes=dtypes[:inputs])
     return kind._replace(
         result=rng.choice(_results(kind)) if function == "ExactSum" or rng.random() < 0.45 else None
     )
@@ -187,8 +215,16 @@ def draw_case(kind, seed, most_elements):
         count = math.prod(shape[dim] for dim in dims or range(len(shape)))
     if kind.function == "mean" and rng.random() < 0.5:
         options["empty"] = -7.0
+    if kind.function in ("var", "std"):
+        options["correction"] = rng.choice([1, 1, 0, 2, 2.5, -1])
+    whole = shapes[0]
+    if len(kind.dtypes) > 1 and not kind.is_list:
+        shapes = _draw_tuple(rng, whole, len(kind.dtypes))
 
     hostile = ["cancelling", "cancelling", "ties", "whole range"] if options["precision"] == "exact" else []
+    if kind.is_statistic:  # squares of a float64 would overflow
+        fits = kind.function == "logsumexp" or kind.dtypes[0] is not torch.float64
+        hostile = ["large mean", "outliers", "constant"] + ["whole range"] * fits
     data = rng.choice(["integers", "ordinary", "specials", *hostile])
     inputs = []
     for position, shape in enumerate(shapes):
@@ -205,17 +241,18 @@ def draw_case(kind, seed, most_elements):
     weights = mask = None
     if kind.weights is not None:
         palette = _palette(rng, kind.weights, rng.choice([data, "integers"]), count, None)
-        weights = _draw_operand(rng, _draw_broadcast(rng, shapes[0]), *palette)
+        weights = _draw_operand(rng, _draw_broadcast(rng, whole), *palette)
         weights = weights._replace(negated=kind.signs[2] and kind.weights in oracle.FLOATS)
     if kind.masked:
         odds = torch.tensor([1.0, rng.choice([0.01, 1, 1, 30])])
-        mask = _draw_operand(rng, _draw_broadcast(rng, shapes[0]), torch.tensor([False, True]), odds)
+        mask = _draw_operand(rng, _draw_broadcast(rng, whole), torch.tensor([False, True]), odds)
 
-    mode = rng.choices(["eager", "gradient", "dispatch", "compiled"], [70, 16, 12, 2])[0]
+    mode_odds = [70, 70 if kind.is_statistic else 16, 12, 2]  # a statistic's gradient has a pass of its own
+    mode = rng.choices(["eager", "gradient", "dispatch", "compiled"], mode_odds)[0]
     out = rng.choice([None, None, None, "plain", "plain", "strided", "strided", "signed"])
-    return Case(
-        kind, inputs, weights, mask, by, options, data, None if kind.function == "ExactSum" else out, mode
-    )
+    out = None if kind.function == "ExactSum" else out
+    case = Case(kind, inputs, weights, mask, by, options, data, out, mode, ())
+    return case.with_numbers(draw_numbers(rng, kind.expression.numbers)) if kind.expression else case
 
 
 def _draw_type(rng, real, narrow):
@@ -230,10 +267,8 @@ def _results(kind):
         return oracle.FLOATS
     if any(dtype.is_complex for dtype in kind.dtypes) and not kind.function.startswith("norm"):
         return oracle.COMPLEXES
-    keeps_integers = kind.function.startswith("reduce") and {*kind.dtypes, kind.weights} <= {
-        *oracle.INTEGERS,
-        None,
-    }
+    are_integers = {*kind.dtypes, kind.weights} <= {*oracle.INTEGERS, None}
+    keeps_integers = kind.function.startswith("reduce") and are_integers and not kind.expression
     return oracle.FLOATS * 3 + oracle.COMPLEXES + (oracle.INTEGERS[1:] if keeps_integers else [])
 
 
@@ -283,8 +318,21 @@ def _draw_grouping(rng, by, rows, most_groups):
     return Grouping(labels, size, groups, rng.choice([1, 1, 2]))
 
 
-def _draw_broadcast(rng, shape):
-    if rng.random() < 0.5:
+def _draw_tuple(rng, shape, count):
+    """Return shapes that broadcast to this one. It need not be among them."""
+    whole_odds = rng.choice([0, 0.5, 0.5, 1])
+    shapes = [_draw_broadcast(rng, shape, whole_odds) for _ in range(count)]
+    for dim in range(-len(shape), 0):
+        if not any(len(own) >= -dim and own[dim] == shape[dim] for own in shapes):
+            own = shapes[position := rng.randrange(count)]
+            own = [1] * (-dim - len(own)) + list(own)
+            own[dim] = shape[dim]
+            shapes[position] = tuple(own)
+    return shapes
+
+
+def _draw_broadcast(rng, shape, whole_odds=0.5):
+    if rng.random() < whole_odds:
         return shape
     return tuple(
         rng.choice([extent, extent, 1]) for extent in shape[rng.choice([0, rng.randint(0, len(shape))]) :]
@@ -319,6 +367,11 @@ def _palette(rng, dtype, data, count, result):
     common, rare = oracle.random_values(12, real), torch.empty(0, dtype=real)
     if data == "integers":
         common = torch.tensor([1, 2, 3, 0, -1, -2] if dtype.is_signed else [1, 2, 3, 0]).to(real)
+    elif data == "constant":
+        common = common[:1]
+    elif data in ("large mean", "outliers") and real != torch.bool:
+        rare = common[:2] if data == "outliers" else rare
+        common = _neighbours(common[-1:], 4)
     elif not real.is_floating_point:
         common = common if real == torch.bool else torch.cat([common, _extremes(real)])
     elif data == "whole range":
@@ -336,6 +389,13 @@ def _palette(rng, dtype, data, count, result):
     odds = torch.tensor([max(count - 3, 1) / len(common)] * len(common) + [3 / max(len(rare), 1)] * len(rare))
     palette = torch.cat([common.view(torch.uint8), rare.view(torch.uint8)]).view(real)
     return (torch.complex(palette, palette.roll(1)) if dtype.is_complex else palette), odds
+
+
+def _neighbours(value, count):
+    """Return values that differ only in their last bits."""
+    codes = value.view(torch.uint8).repeat(count, 1)
+    codes[:, 0] ^= torch.arange(count, dtype=torch.uint8)
+    return codes.view(value.dtype).flatten()
 
 
 def _extremes(dtype):

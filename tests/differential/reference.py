@@ -9,6 +9,8 @@ import numpy as np
 import torch
 
 from tests import oracle
+from tests.differential import statistics
+from tests.differential.terms import as_plain
 
 SAMPLED_OUTPUTS = 12
 TRANSFORMS = {None: lambda value: value, "abs": abs, "square": lambda value: value * value}
@@ -18,8 +20,12 @@ def transform_of(case):
     return {1: "abs", 2: "square"}.get(case.options.get("ord"), case.options.get("transform"))
 
 
+def whole_shape(case):
+    return np.broadcast_shapes(*(operand.shape for operand in case.inputs))
+
+
 def summed_dims(case):
-    ndim = len(case.inputs[0].shape)
+    ndim = len(whole_shape(case))
     if case.by:
         return [(case.options["dim"] or 0) % ndim]
     return sorted(dim % ndim for dim in case.options["dim"] or range(ndim))
@@ -28,7 +34,7 @@ def summed_dims(case):
 def result_shape(case):
     if case.kind.is_list:
         return (len(case.inputs),) if case.options.get("each") else ()
-    meta = torch.empty(case.inputs[0].shape, device="meta")
+    meta = torch.empty(whole_shape(case), device="meta")
     return tuple(_summed(case, meta).shape)
 
 
@@ -38,13 +44,37 @@ def result_type(case):
     promoted = torch.int64
     for dtype in {*case.kind.dtypes, case.kind.weights} - {None, *oracle.INTEGERS}:
         promoted = torch.promote_types(promoted, torch.float32 if dtype in oracle.FLOAT8S else dtype)
-    if case.kind.function.startswith("reduce"):
+    if case.kind.function.startswith("reduce") and not case.kind.expression:
         return promoted
     promoted = torch.float32 if promoted == torch.int64 else promoted
-    return promoted if case.kind.function == "mean" else promoted.to_real()
+    return promoted.to_real() if case.kind.function.startswith("norm") else promoted
 
 
-def check_exactly(case, result):
+def check(case, result):
+    case = as_plain(case)
+    if not may_leave_range(case):
+        _check_exactly(case, result)
+        _check_roughly(case, result)
+
+
+def may_leave_range(case):
+    """Only a function makes terms that overflow or underflow an accumulator, which no bound covers."""
+    if not case.kind.expression or case.options["precision"] == "exact":
+        return False
+    values, weights = (
+        [abs(value) for own in operands if own for value in own.values() if 0 < abs(value) < math.inf] or [1]
+        for operands in (case.inputs, [case.weights])
+    )
+    is_narrow = case.options["precision"] == "fast" and torch.float32 in case.kind.dtypes
+    info, count = (
+        torch.finfo(torch.float32 if is_narrow else torch.float64),
+        sum(math.prod(own.shape) for own in case.inputs),
+    )
+    underflows = case.weights is not None and min(values) * min(weights) < info.smallest_normal
+    return underflows or max(values) * max(weights) * count > info.max
+
+
+def _check_exactly(case, result):
     outputs = result.numel()
     chosen = (
         {0, outputs - 1, *random.Random(0).sample(range(outputs), min(outputs, SAMPLED_OUTPUTS))}
@@ -73,30 +103,29 @@ def check_exactly(case, result):
 def in_float64(case, leaves=None):
     """Return the results by torch's operations, and the size of the terms that their errors scale with."""
     inputs, weights = leaves or wide_operands(case)
-    transform = TRANSFORMS[transform_of(case)]
+    if case.kind.is_statistic:
+        results = _statistic(case, inputs[0])
+        return results, results.abs()
+    transform, least = TRANSFORMS[transform_of(case)], _term_error(case)[1]
     if case.kind.function.startswith("norm"):
         inputs = [tensor.abs() if tensor.is_complex() else tensor for tensor in inputs]
     if case.kind.is_list:
         totals, sizes = (
             torch.stack([f(transform(x)).sum() + 0j * any(t.is_complex() for t in inputs) for x in inputs])
-            for f in (torch.clone, torch.abs)
+            for f in (torch.clone, lambda terms: terms.abs() + least)
         )
         totals, sizes = (totals, sizes.real) if case.options.get("each") else (totals.sum(), sizes.real.sum())
         divisors = divisor_sizes = None
     else:
-        counted = _wide(case.mask) != 0 if case.mask else torch.tensor(True)
-        if case.by:
-            counted = counted & (case.by.groups >= 0).view(
-                -1, *[1] * (inputs[0].dim() - 1 - summed_dims(case)[0])
-            )
-        weights = torch.ones((), dtype=torch.float64) if weights is None else weights
-        if case.options.get("ignore_nan"):
-            counted = counted & ~(inputs[0].real * weights).isnan()
-            counted = counted & ~(inputs[0].imag * weights).isnan() if inputs[0].is_complex() else counted
+        counted, weights = (
+            counted_of(case),
+            torch.ones((), dtype=torch.float64) if weights is None else weights,
+        )
         weights = weights.where(counted, 0).expand(inputs[0].shape)
         terms = transform(inputs[0].where(counted, 0)) * weights
         totals, sizes, divisors, divisor_sizes = (
-            _summed(case, tensor) for tensor in (terms, terms.abs(), weights, weights.abs())
+            _summed(case, tensor)
+            for tensor in (terms, terms.abs() + least * weights.abs(), weights, weights.abs())
         )
     if case.options.get("ord") == 2:
         totals = totals.real
@@ -111,7 +140,20 @@ def in_float64(case, leaves=None):
     return totals, sizes
 
 
-def check_roughly(case, result):
+def counted_of(case):
+    """Return the positions that the mask, the groups and `ignore_nan` leave."""
+    counted = _wide(case.mask) != 0 if case.mask else torch.tensor(True)
+    if case.by:
+        later_dims = len(whole_shape(case)) - 1 - summed_dims(case)[0]
+        counted = counted & (case.by.groups >= 0).view(-1, *[1] * later_dims)
+    if case.options.get("ignore_nan"):
+        values, weights = _wide(case.inputs[0]), _wide(case.weights) if case.weights else 1
+        counted = counted & ~(values.real * weights).isnan()
+        counted = counted & ~(values.imag * weights).isnan() if values.is_complex() else counted
+    return counted
+
+
+def _check_roughly(case, result):
     """A result that is missing, or in another's place, shows here wherever it is."""
     if result.dtype in oracle.INTEGERS and case.data != "integers":
         return
@@ -120,7 +162,9 @@ def check_roughly(case, result):
         assert oracle.bits(result) == oracle.bits(expected.real.long().to(result.dtype))
         return
     info = torch.finfo(result.dtype)
-    slack = (info.eps + 300 * _unit(case) + 2.0**-40) * sizes + info.smallest_normal
+    error = 2.0**-30 if case.kind.is_statistic else 300 * _unit(case) + _term_error(case)[0]
+    least = 2.0**-20 if case.kind.function == "logsumexp" else info.smallest_normal
+    slack = (info.eps + error + 2.0**-40) * sizes + least
     known = (expected.abs() + slack < info.max) & (sizes < 1e300)
     assert ((result.to(torch.complex128) - expected).abs() <= slack)[known].all()
 
@@ -129,12 +173,25 @@ def wide_operands(case):
     return list(map(_wide, case.inputs)), case.weights and _wide(case.weights)
 
 
+def _statistic(case, values):
+    shape, dims, counted = result_shape(case), summed_dims(case), counted_of(case).expand(values.shape)
+    owners = torch.arange(math.prod(shape))
+    if case.by and case.by.size:
+        owners = owners.view(shape).index_select(dims[0], case.by.groups.clamp(min=0))
+    elif case.by:
+        owners = torch.tensor(0)
+    else:
+        owners = owners.view([1 if dim in dims else extent for dim, extent in enumerate(values.shape)])
+    owners = owners.expand(values.shape)[counted]
+    return statistics.in_float64(case, values[counted], owners, math.prod(shape)).view(shape)
+
+
 def _summed(case, tensor):
     if not case.by:
         return tensor.sum(case.options["dim"], keepdim=case.options["keepdim"])
     (dim,), size = summed_dims(case), case.by.size
     groups = case.by.groups.long() % (size + 1)
-    # In two stages, because one long run of additions errs by more than `check_roughly` allows.
+    # In two stages, because one long run of additions errs by more than `_check_roughly` allows.
     stretches = torch.arange(len(groups)) // 512
     pieces, piece_of_row = (stretches * (size + 1) + groups).unique(return_inverse=True)
     for index, count in ((piece_of_row, len(pieces)), (pieces % (size + 1), size + 1)):
@@ -180,8 +237,8 @@ def _term_counter(case, outputs):
 
     def terms_of(output):
         counter = Counter()
-        for code, times in enumerate(torch.bincount(codes_of(output) + 1).tolist()[1:]):
-            counter[values[code // len(weights)], weights[code % len(weights)]] += times
+        for code, times in torch.stack(codes_of(output).unique(return_counts=True), 1).tolist():
+            counter[values[code // len(weights)], weights[code % len(weights)]] += times * (code >= 0)
         return +counter
 
     return terms_of
@@ -203,7 +260,15 @@ def _unit(case):
     )
 
 
-def _total(products, error):
+def _term_error(case):
+    """Return a term's relative error, and the least size that this applies to."""
+    if not (case.kind.expression and case.kind.expression.ulps):
+        return 0, 0
+    info = torch.finfo(torch.float32 if torch.float32 in case.kind.dtypes else torch.float64)
+    return case.kind.expression.ulps * Fraction(info.eps), info.smallest_normal
+
+
+def _total(products, error, floor=0):
     """Return the range of a sum of (times, factors), as fractions or as a value that is not finite."""
     specials = [
         math.prod(map(_sign_or_special, factors))
@@ -213,7 +278,7 @@ def _total(products, error):
     if specials:
         return [sum(specials)]
     terms = [times * math.prod(map(Fraction, factors)) for times, factors in products]
-    slack = error * sum(map(abs, terms))
+    slack = floor + (error and error * sum(map(abs, terms)))
     return [Fraction(sum(terms) - slack), Fraction(sum(terms) + slack)]
 
 
@@ -226,7 +291,10 @@ def _bounds(case, terms, part, dtype):
     is_norm, transform = case.kind.function.startswith("norm"), transform_of(case)
     if part == "imag" and (is_norm or not any(dtype.is_complex for dtype in case.kind.dtypes)):
         return 0.0, 0.0
-    error = (min(terms.total(), 256) + 3) * _unit(case)
+    if case.kind.is_statistic:
+        return statistics.bounds(case, terms, dtype)
+    error, (of_term, least) = (min(terms.total(), 256) + 3) * _unit(case), _term_error(case)
+    heaviest = max([abs(weight) for _, weight in terms if math.isfinite(weight)], default=0)
     products = [
         (
             times,
@@ -235,7 +303,7 @@ def _bounds(case, terms, part, dtype):
         for (value, weight), times in terms.items()
         for scalar in ([value.real, value.imag] if is_norm else [getattr(value, part)])
     ]
-    totals = _total(products, error)
+    totals = _total(products, error + of_term, of_term * Fraction(least) * Fraction(heaviest) * terms.total())
     if dtype in oracle.INTEGERS:
         info = torch.iinfo(dtype)
         wrapped = (int(totals[0]) - info.min) % 2**info.bits + info.min

@@ -2,17 +2,14 @@
 
 import contextlib
 import math
-import random
-from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import cute_vsum
 from cute_vsum.device import workspace
-from cute_vsum.ops import slabs
 from tests import caches, oracle
-from tests.differential import reference
+from tests.differential import gradients, reference
 from tests.differential.cases import draw_case, draw_kind
 from tests.plans import two_rounds
 
@@ -41,19 +38,21 @@ def run_case(case, device):
     if any(case.kind.signs):  # what a call without those bits leaves cached must not serve this one
         unsigned = [operand._replace(negated=False, conjugated=False) for operand in case.inputs]
         caches.warm(_checked_call, eager, _operands(case._replace(inputs=unsigned), device), device)
+    if case.numbers:  # nor must that of a call with other numbers
+        caches.warm(_checked_call, eager.with_numbers([own + 1 for own in case.numbers]), operands, device)
     cold = _checked_call(case, operands, device)
     later = [_checked_call(eager, operands, device) for _ in range(caches.CALLS_TO_WARM)]
     is_atomic = case.options.get("strategy") == "atomic" and case.options["precision"] != "exact"
     # A compiled graph may copy its input, and the order of additions follows the layout.
     may_differ = is_atomic or (case.mode == "compiled" and case.options["precision"] != "exact")
     for result in (cold, later[-1]) if may_differ else (cold,):
-        reference.check_exactly(case, result)
-        reference.check_roughly(case, result)
+        reference.check(case, result)
     assert may_differ or {*map(_bits, later)} == {_bits(cold)}, "a later call gave other bits"
-    if case.options["precision"] == "exact" and device != "cpu":
+    is_portable = not (case.kind.expression and case.kind.expression.ulps)
+    if case.options["precision"] == "exact" and device != "cpu" and is_portable:
         assert _bits(cold) == _bits(_checked_call(eager, _operands(case, "cpu"), "cpu"))
-    if case.mode == "gradient" and case.data in ("integers", "ordinary") and case.kind.function != "ExactSum":
-        _check_gradients(case, operands)
+    if case.mode == "gradient" and gradients.can_check(case):
+        gradients.check(case, lambda *own: _call(case, *own, *operands[2:], None), *operands[:2])
     assert not any(buffer.any() for buffer in workspace.buffers()), "the workspace was not left zero"
 
 
@@ -86,7 +85,7 @@ def _call(case, inputs, weights, mask, by, out):
         total.add(*inputs, transform=options["transform"], ignore_nan=options["ignore_nan"], **extras)
         return total.result(case.kind.result)
     call = getattr(cute_vsum, "norm" if function == "norm_all" else function)
-    return call(inputs if case.kind.is_list else inputs[0], out, dtype=case.kind.result, **options, **extras)
+    return call(case.argument(inputs), out, dtype=case.kind.result, **options, **extras)
 
 
 def _checked_call(case, operands, device):
@@ -121,40 +120,3 @@ def _checked_call(case, operands, device):
         canvas.view(-1, dtype.itemsize)[3:-3:step] = CANARY
         assert (canvas == CANARY).all(), "a byte beside out was written"
     return result
-
-
-def _check_gradients(case, operands):
-    inputs, weights, mask, by = operands
-    wide_inputs, wide_weights = reference.wide_operands(case)
-    ours, theirs = [*inputs, weights], [*wide_inputs, wide_weights]
-    chosen = [
-        i
-        for i, tensor in enumerate(ours)
-        if tensor is not None and tensor.dtype in oracle.FLOATS + oracle.COMPLEXES
-    ]
-    if not chosen:
-        return
-    for index in chosen:
-        ours[index], theirs[index] = ours[index].detach().requires_grad_(), theirs[index].requires_grad_()
-    result = _call(case, ours[:-1], ours[-1], mask, by, None)
-    expected, sizes = reference.in_float64(case, (theirs[:-1], theirs[-1]))
-    if (sizes == math.inf).any():
-        return
-    upstream = oracle.small_integers(result.numel()).view(result.shape) / 4
-    slab = random.Random(result.numel()).choice([slabs.SLAB_ELEMENTS, max(inputs[0].numel() // 5, 1)])
-    with mock.patch.object(slabs, "SLAB_ELEMENTS", slab):
-        found = torch.autograd.grad(result, [ours[i] for i in chosen], upstream.to(result))
-    wanted = torch.autograd.grad(expected, [theirs[i] for i in chosen], upstream.to(expected))
-    for index, got, want in zip(chosen, found, wanted, strict=True):
-        info = torch.finfo(got.dtype)
-        assert (got.shape, got.dtype) == (ours[index].shape, ours[index].dtype)
-        # A weight's gradient is itself a sum, and a weighted mean's goes through rounded results.
-        rough = index == len(inputs) or (case.kind.function == "mean" and weights is not None)
-        largest = max(
-            oracle.numbers(want.abs()) + oracle.numbers(wide_inputs[0].abs() * (index > 0) / 1000) + [0]
-        )
-        slack = (
-            (info.eps + 1e-6) * want.abs() + info.smallest_normal + (1e-3 * (largest + 1e-3) if rough else 0)
-        )
-        close = (got.cpu().to(torch.complex128) - want).abs() <= slack
-        assert close[want.abs() < info.max / 2].all(), f"the gradient of operand {index}"

@@ -1,10 +1,10 @@
 """Checks that run on every rank of a real process group. tests/values/test_sharded.py starts them."""
 
-from tests.sharded import clipping, drawn, lists, metrics, tensors
+from tests.sharded import clipping, drawn, functions, lists, metrics, statistics, tensors
 
 CHECKS = {
     f"{module.__name__.rpartition('.')[2]}.{name.removeprefix('check_')}": check
-    for module in (tensors, lists, drawn, clipping, metrics)
+    for module in (tensors, lists, functions, statistics, drawn, clipping, metrics)
     for name, check in vars(module).items()
     if name.startswith("check_")
 }

@@ -8,9 +8,10 @@ from torch.distributed.tensor import DTensor, Shard
 import cute_vsum
 from tests.differential import reference
 from tests.differential.cases import draw_case, draw_kind
-from tests.oracle import bits
+from tests.oracle import FLOAT8S, bits
 
 KINDS = 60
+UNKNOWN_TO_GLOO = {*FLOAT8S, torch.int16, torch.uint16, torch.uint32, torch.uint64}
 
 
 def check_random_calls(world):
@@ -35,25 +36,38 @@ def _check(world, case, rng):
 
     def call(inputs):
         function = getattr(cute_vsum, kind.function.replace("norm_all", "norm"))
-        return function(inputs if kind.is_list else inputs[0], dtype=kind.result, **options, **extras)
+        return function(case.argument(inputs), dtype=kind.result, **options, **extras)
 
+    meshes = [world.line, world.grid]
+    meshes = meshes if kind.is_list else [rng.choice(meshes)]
     inputs = [
-        world.spread(whole, *rng.choice(_allowed_layouts(world, case, whole.dim()))) for whole in wholes
+        world.spread(whole, *rng.choice(_allowed_layouts(world, case, whole, meshes))) for whole in wholes
     ]
+    if not kind.is_list:  # some of a tuple stay plain
+        for position in rng.sample(range(len(inputs)), rng.randrange(len(inputs))):
+            inputs[position] = wholes[position]
     result, plain = call(inputs), call(wholes)
     if isinstance(result, DTensor):
         result = _whole_of(result)
     assert (result.shape, result.dtype) == (plain.shape, plain.dtype)
-    reference.check_exactly(case, result)
-    reference.check_roughly(case, result)
+    reference.check(case, result)
     assert options["precision"] != "exact" or bits(result) == bits(plain)
 
 
-def _allowed_layouts(world, case, rank):
-    dims = case.options.get("dim")
-    whole_dims = [dims or 0] if case.by else dims if case.options["precision"] == "exact" and dims else []
-    refused = {Shard(dim % rank) for dim in whole_dims}
-    return [layout for layout in world.layouts(rank) if not refused.intersection(layout[1])]
+def _allowed_layouts(world, case, whole, meshes):
+    rank, refused = whole.dim(), set()
+    if (
+        case.by
+        or case.kind.is_statistic
+        or (case.options["precision"] == "exact" and case.options.get("dim"))
+    ):
+        missing = len(reference.whole_shape(case)) - rank
+        refused = {Shard(dim - missing) for dim in reference.summed_dims(case) if dim >= missing}
+    if len(case.inputs) > 1 and not case.kind.is_list and whole.dtype in UNKNOWN_TO_GLOO:
+        refused = set(map(Shard, range(rank)))  # torch could not move its shards beside another input's
+    return [
+        (mesh, own) for mesh, own in world.layouts(rank) if mesh in meshes and not refused.intersection(own)
+    ]
 
 
 def _whole_of(result):

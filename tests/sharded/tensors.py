@@ -172,6 +172,23 @@ def check_masks_and_weights(world):
         assert reduce(world.spread(ones), where=by_columns).item() == mask.sum().item()
 
 
+def check_a_masked_norm(world):
+    whole, mask = torch.randn(3, 5, dtype=torch.complex64), torch.rand(3, 5) < 0.7
+    mask[0], mask[:, 2] = True, False
+    for values in (whole.real, whole):
+        kept = values.where(mask, 0)
+        squares = fractions(kept.real) ** 2 + (fractions(kept.imag) ** 2 if kept.is_complex() else 0)
+        length = nearest(roots(squares.sum()))
+        for mesh, placements in world.layouts(2):
+            x = world.spread(values.where(mask, math.nan), mesh, placements).requires_grad_()
+            for where in (mask.to(world.device), world.spread(mask, mesh, placements)):
+                world.assert_holds(norm(x, dim=0, where=where), nearest(roots(squares.sum(0))))
+                world.assert_holds(norm(x, where=where, precision="exact"), length)
+                world.assert_holds(torch.autograd.grad(norm(x, where=where), x)[0], kept / length, 2**-21)
+    total = norm(world.spread(whole.real), ord=1, where=mask[0].to(world.device))
+    world.assert_holds(total, true_norm([whole.real[:, mask[0]]], 1))
+
+
 def check_by(world):
     whole, index = torch.randn(4, 3), torch.tensor([2, 0, -1, 2])
     rows, by = fractions(whole), Groups.from_index(index.to(world.device), 3)
