@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from cute_vsum import distributed
 from cute_vsum.api.jagged import is_jagged
 from cute_vsum.ir import Expression
 from cute_vsum.ops.tracing import trace
@@ -45,8 +46,11 @@ def _arranged(given: Sequence[Tensor]) -> tuple[list[Tensor], tuple[str, ...], t
             slots = tuple([order.index(position) for position in range(count)])
             return [given[own] for own in order], tuple([NAMES[own] for own in order]), slots
     # A view that the formula never reads gives the shape. The input itself would get a gradient that large.
-    first = [tensor.shape[-1:] == shape[-1:] for tensor in given].index(True)
-    whole = given[first].detach().expand(shape)
+    first = 0
+    for position, tensor in enumerate(given):
+        if tensor.is_nested or (tuple(tensor.shape[-1:]) == shape[-1:] and not given[first].is_nested):
+            first = position
+    whole = distributed.expanded(given[first].detach(), shape)
     return [whole, *given], (NAMES[first], *NAMES[:count]), tuple(range(1, count + 1))
 
 

@@ -114,6 +114,15 @@ def unambiguous(tensor: DTensor) -> DTensor:
     return tensor.redistribute(placements=plain)
 
 
+def expanded(tensor: DTensor, shape: Sequence[int]) -> Tensor:
+    """`expand`, which torch refuses along a sharded dimension."""
+    if is_dtensor(tensor):
+        kept = {dim: dim for dim in range(tensor.dim()) if tensor.shape[dim] != 1}
+        tensor = tensor.redistribute(placements=renumbered(tensor.placements, tensor.dim(), kept))
+    whole: Tensor = tensor.expand(shape)
+    return whole
+
+
 def view_as_real(tensor: DTensor) -> Tensor:
     """For a norm, so any conjugate bit is dropped. Torch's own view would gather uneven shards."""
     tensor = unambiguous(tensor)

@@ -7,7 +7,8 @@ If it is `("together", *slots)`, there are several, each with a sum and a result
 """
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
+from operator import mul
 from typing import Any, TypeAlias
 
 from cute_vsum.ir.functions import FUNCTIONS, Math
@@ -50,12 +51,17 @@ def with_negated(formula: Formula, negated: tuple[bool, ...]) -> Formula:
 
 
 @lru_cache(1024)
-def gradients_of(formula: Formula, positions: tuple[int, ...]) -> Formula:
-    """Return the formula of some inputs' gradients, by reverse mode. It has one more input: the value's."""
+def gradients_of(formula: Formula, positions: tuple[int, ...], factors: int = 1) -> Formula:
+    """Return the formula of some inputs' gradients, by reverse mode.
+
+    Its further inputs are the factors of the value's gradient.
+    """
     _, inputs, numbers, steps = formula
-    tape = Tape(inputs + 1)
+    tape = Tape(inputs + factors)
     values = _replayed(tape, formula, [Value(tape, slot) for slot in range(inputs)])
-    gradients: dict[int, Any] = {len(values) - 1: Value(tape, inputs)}
+    gradients: dict[int, Any] = {
+        len(values) - 1: reduce(mul, (Value(tape, inputs + own) for own in range(factors)))
+    }
     for own, (name, *slots) in reversed(list(enumerate(steps, inputs))):
         if own in gradients and name != "constant" and (rule := FUNCTIONS[name].gradients):
             found = rule(gradients[own], values[own], *_arguments(tape, values, slots))

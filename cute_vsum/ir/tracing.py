@@ -79,6 +79,8 @@ LAST_NAMES: Final = "other", "exponent", "min", "max"  # by which the last argum
 def call(tape: Tape, name: str, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
     """Apply one of torch's functions."""
     name = ALIASES.get(name, name)
+    if "input" in named and not arguments:
+        arguments, named = (named["input"],), {key: own for key, own in named.items() if key != "input"}
     if name == "clamp":
         return _clamp(tape, *arguments, **named)
     if name not in COMPOSITES and name not in FUNCTIONS:
@@ -117,6 +119,14 @@ def _logical(name: str, symbol: str) -> Callable[..., "Value"]:
     return operator
 
 
+def _in_place(operator: Callable[..., "Value"]) -> Callable[..., "Value"]:
+    def update(self: "Value", other: Any) -> "Value":
+        self.slot = operator(self, other).slot
+        return self
+
+    return update
+
+
 def _refused(name: str) -> Callable[..., NoReturn]:
     return lambda *_: refuse(name)
 
@@ -141,13 +151,15 @@ class Value:
     __xor__ = __rxor__ = _logical("logical_xor", "^")
     __invert__ = _logical("logical_not", "~")
     __getitem__, __matmul__, __round__ = map(_refused, ("indexing", "@", "round"))
+    __lshift__, __rshift__, __divmod__ = map(_refused, ("<<", ">>", "divmod"))
     __float__ = __int__ = _refused("float(), int() or the math module")
 
     def __pow__(self, exponent: Any) -> "Value":
         return _power(self.tape, self, exponent)
 
-    # Older releases of dynamo do not fall back to the plain forms.
-    __iadd__, __isub__, __imul__, __itruediv__, __ipow__ = __add__, __sub__, __mul__, __truediv__, __pow__
+    __iadd__, __isub__, __imul__, __itruediv__ = map(_in_place, (__add__, __sub__, __mul__, __truediv__))
+    __ifloordiv__, __imod__, __ipow__ = map(_in_place, (__floordiv__, __mod__, __pow__))
+    __iand__, __ior__, __ixor__ = map(_in_place, (__and__, __or__, __xor__))
 
     def __bool__(self) -> NoReturn:
         raise TypeError(

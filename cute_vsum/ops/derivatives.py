@@ -130,7 +130,9 @@ def _through_epilogue(saved: Saved, change: Tensor) -> Tensor:
     """Multiply by the result's derivative in its total. That of a mean of nothing is zero."""
     epilogue, divisors = saved.reduction.epilogue, saved.divisors
     if epilogue.derivative is not None:
-        change = epilogue.derivative(torch, change, saved.unrounded)
+        # A statistic with no divisor is NaN, which would reach a higher derivative.
+        results = saved.unrounded if divisors is None else torch.where(divisors != 0, saved.unrounded, 0)
+        change = epilogue.derivative(torch, change, results)
     if not epilogue.divides:
         return change
     if divisors is None:
@@ -160,7 +162,7 @@ def _gradients_in_one_pass(saved: Saved, wanted: list[int], factor: Tensor) -> d
         for own in wanted
         if saved.inputs[own] == saved.inputs[0] and inputs[own].stride() == first.stride()
     )
-    if len(alike) < 2 or first.dtype in products.UNPROMOTED:
+    if len(alike) < 2:
         return {}
     others = saved.numbers, factor, saved.weights, saved.counted(), saved.inputs[0]
     return dict(zip(alike, formulas.gradients(saved.term.value, alike, inputs, *others), strict=True))
@@ -206,7 +208,10 @@ def _is_one_pass(saved: Saved, index: int, factor: Tensor) -> bool:
     """Tell whether a final gradient's formula makes no temporary of the input's size."""
     term, dtypes = saved.term, [dtype for _, dtype in saved.inputs]
     if saved.has_formula and index < term.inputs:
-        return not (term.skips_nan or saved.is_grouped or len(term.masks) > 1)
+        is_converted = dtypes[index] in products.UNPROMOTED or formulas.is_too_wide(
+            saved.weights, saved.operands[: term.inputs]
+        )
+        return not (is_converted or term.skips_nan or saved.is_grouped or len(term.masks) > 1)
     if term.skips_nan or any(dtype.is_complex or dtype in products.UNPROMOTED for dtype in dtypes):
         return False
     if saved.is_grouped:

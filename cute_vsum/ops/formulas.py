@@ -32,7 +32,7 @@ def values(term: Factored, operands: Tensors, numbers: Sequence[Any], counted: M
     if not term.is_computed:
         return operands[0]
     inputs = operands[: term.inputs]
-    return _summed(term.value, inputs, numbers, None, counted, (inputs[0].shape, value_type(inputs)))[0]
+    return _summed(term.value, inputs, numbers, counted, (inputs[0].shape, value_type(inputs)))[0]
 
 
 def counted(term: Factored, operands: Tensors, numbers: Sequence[Any], masks: Tensors) -> Mask:
@@ -59,28 +59,31 @@ def gradients(
     Several at once must be final, and like the first input.
     """
     factor = factor.real if factor.is_complex() else factor
-    factor = factor.to(value_type(inputs)) if factor.dtype is torch.float64 else factor
-    return _summed(gradients_of(formula, positions), [*inputs, factor], numbers, weights, counted, like)
+    factors = [factor] if weights is None else [factor, weights]
+    if is_too_wide(weights, inputs):  # a mean's factor makes up for their size
+        factors = [products.widest(factor) * products.safe(factors[1], counted)]
+    if value_type(inputs) is not torch.float64:
+        factors = [own.float() if own.dtype is torch.float64 else own for own in factors]
+    return _summed(
+        gradients_of(formula, positions, len(factors)), [*inputs, *factors], numbers, counted, like
+    )
 
 
-def _summed(
-    formula: Formula,
-    inputs: Tensors,
-    numbers: Sequence[Any],
-    weights: Tensor | None,
-    counted: Mask,
-    like: Like,
-) -> Tensors:
+def is_too_wide(weights: Tensor | None, inputs: Tensors) -> bool:
+    return weights is not None and weights.dtype is torch.float64 and value_type(inputs) is not torch.float64
+
+
+def _summed(formula: Formula, inputs: Tensors, numbers: Sequence[Any], counted: Mask, like: Like) -> Tensors:
     (shape, dtype), first = like, inputs[0]
     result = torch.float32 if dtype in products.UNPROMOTED else dtype
     # A new first dimension is summed too, because no dimensions would mean all.
     dims = [dim + 1 for dim in products.broadcast_dims(shape, first.shape)]
-    is_rounded_alike = not dims and weights is None and result is not torch.float64
+    is_rounded_alike = not dims and result is not torch.float64
     reduction = _described(
-        Along((0, *dims), True), value=formula, weighted=weights is not None, masked=counted is not None,
+        Along((0, *dims), True), value=formula, masked=counted is not None,
         precision="fast" if is_rounded_alike else "high", result=NAMES[result],
     )  # fmt: skip
-    operands = [first[None], *inputs[1:], *(own for own in (weights, counted) if own is not None)]
+    operands = [first[None], *inputs[1:], *([] if counted is None else [counted])]
     extras = Extras(tuple(numbers))
     if dims or result is not dtype or not all(map(products.is_final, operands)):
         return [operator.call(reduction, operands, extras)[0].view(shape).to(dtype)]

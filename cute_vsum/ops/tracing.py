@@ -17,6 +17,7 @@ from cute_vsum.ir import INPUT, NO_EXTRAS, Expression, Extras, tracing
 from cute_vsum.ir.formulas import Formula
 from cute_vsum.ir.functions import FUNCTIONS
 from cute_vsum.ir.tracing import Tape, Value
+from cute_vsum.runtime import checks
 from cute_vsum.support.torch_private import is_symbolic_number
 
 MOST_NUMBERS = 256  # they are a kernel's parameters, which have 4 KiB
@@ -45,17 +46,17 @@ class UserTape(Tape):
         return -len(self.numbers)
 
     def is_literal(self, number: Any) -> bool:
-        """It is among the constants of the code that uses it. Only the speed depends on this."""
+        """The code that uses it has just loaded it as a constant. Only the speed depends on this."""
         if is_dynamo_compiling():
             return not is_symbolic_number(number)
         frame: Any = sys._getframe(1)
         while frame.f_globals is vars(tracing):
             frame = frame.f_back
-        return number in _literals_of(frame.f_code)
+        return number in _literals_at(frame.f_code, frame.f_lasti)
 
     def check_truth(self, value: Any, symbol: str) -> None:
         """Of integers, torch would take the bits."""
-        if not (self._is_truth(value.slot) if type(value) is Value else isinstance(value, bool)):
+        if not (self._is_truth(value.slot) if type(value) is Value else _checked(value) in (0, 1)):
             raise TypeError(
                 f"in a transform, {symbol} takes comparisons and bool inputs; compare with 0 first"
             )
@@ -64,7 +65,7 @@ class UserTape(Tape):
         if function in _NAMES:
             return _NAMES[function]
         for own in arguments:
-            if isinstance(own, Tensor):  # as in `tensor * value`
+            if isinstance(own, (Tensor, np.ndarray)):  # as in `tensor * value`
                 _checked(own)
         return str(function.__name__)
 
@@ -95,16 +96,22 @@ def of_each(transform: Any, tensors: Sequence[Any]) -> tuple[Expression, Any, Ex
     """Return the value and the named transform of a list's term, and its numbers."""
     if not callable(transform):
         return INPUT, transform, NO_EXTRAS
+    for tensor in tensors[:1]:
+        checks.check_tensor(tensor, "tensors[0]")
     not_bool = [own for own in tensors if getattr(own, "dtype", None) is not torch.bool]
     formula, numbers = trace(transform, not_bool[:1] or list(tensors[:1]) or [None])
     return formula, None, Extras(numbers)
 
 
 @lru_cache(256)
-def _literals_of(code: CodeType) -> list[Any]:
-    return [
-        step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_CONST", "LOAD_SMALL_INT")
+def _literals_at(code: CodeType, place: int) -> list[Any]:
+    """Return any constant that is the last argument of the operator or the call at a place in the code."""
+    steps = [
+        own
+        for own in dis.get_instructions(code)
+        if own.offset <= place and own.opname not in ("PRECALL", "KW_NAMES")
     ]
+    return [own.argval for own in steps[-2:] if own.opname in ("LOAD_CONST", "LOAD_SMALL_INT")]
 
 
 def _passed(numbers: list[Any]) -> tuple[Any, ...]:
@@ -118,7 +125,11 @@ def _checked(number: Any) -> Any:
     if isinstance(number, Tensor):
         raise TypeError(
             "a transform cannot use a tensor that it finds outside; pass it in the tuple of inputs, as in "
-            "reduce((x, y), transform=lambda a, b: ...), or use its .item()"
+            "reduce((x, y), transform=lambda a, b: ...), or use a Python number, as clamp can"
+        )
+    if isinstance(number, np.ndarray):  # as even a numpy number is to dynamo
+        raise TypeError(
+            "a transform takes no array, nor under torch.compile a numpy number; use float() of it"
         )
     if isinstance(number, (torch.SymInt, torch.SymFloat)):
         return number

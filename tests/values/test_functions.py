@@ -199,7 +199,7 @@ def test_numbers_from_outside_are_seen_anew_and_compile_nothing(device, kernels)
     x, settings = torch.tensor([1.0, 4], device=device), SimpleNamespace()
 
     def function(a):
-        return a**settings.power * step
+        return a**settings.power * step * 2 / 2
 
     for step, settings.power in ((1, 2), (0.5, 3), (-0.0, 1), (3, 0.5), (True, 0), (2, -1)):
         assert warm(reduce, x, transform=function).item() == pytest.approx(
@@ -310,6 +310,34 @@ def test_gradients_that_share_a_pass_are_those_that_do_not(device, dtype, count)
     assert not together[3].any()
 
 
+@pytest.mark.parametrize(
+    ("dtype", "scale"), [(torch.float64, 1e50), (torch.float64, 1e-50), (torch.float32, 1e-36)]
+)
+def test_the_size_of_a_means_weights_does_not_reach_the_gradient(device, dtype, scale):
+    x = torch.tensor([1e3, 2e3, 3e3], device=device, requires_grad=True)
+    weights = torch.tensor([1, 2, 1], dtype=dtype, device=device) * scale
+    (gradient,) = torch.autograd.grad(mean(x, transform=lambda a: a * a, weights=weights), x)
+    assert gradient.tolist() == pytest.approx([500, 2000, 1500], 1e-6)
+
+
+def test_an_update_in_place_is_seen_under_every_name(device):
+    def function(a):
+        other = own = torch.clamp(input=a, min=0)
+        own += 1
+        return other
+
+    assert reduce(torch.ones(3, device=device), transform=function).item() == 6
+
+
+def test_an_outer_product_compiles_for_any_size(device):
+    def total(a, b):
+        return reduce((a[:, None], b), transform=lambda p, q: p * q / math.sqrt(4))
+
+    torch.compiler.reset()
+    compiled = torch.compile(total, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert compiled(torch.ones(3, device=device), torch.ones(4, device=device)).item() == 6
+
+
 def test_a_gradient_is_laid_out_like_its_input(device):
     x = torch.randn(2, 3, 4, 5, device=device).to(memory_format=torch.channels_last).requires_grad_()
     assert torch.autograd.grad(reduce(x, transform=torch.sin), x)[0].stride() == x.stride()
@@ -357,6 +385,8 @@ def test_jagged_tensors(device):
     x = torch.nested.nested_tensor_from_jagged(torch.arange(6.0, device=device).view(3, 2), offsets)
     scale = torch.tensor([1.0, 10], device=device)
     assert reduce((scale, x, x), dim=1, transform=lambda s, a, b: s * a + b).tolist() == [[0, 11], [12, 88]]
+    thin = torch.nested.nested_tensor_from_jagged(x.values()[:, 1:], offsets)
+    assert reduce((thin, scale), dim=1, transform=operator.mul).tolist() == [[1, 10], [8, 80]]
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])

@@ -152,6 +152,7 @@ def test_gradients_where_there_is_no_slope(device):
     x = torch.tensor([[2.0, 2], [-INF, -INF]], device=device, requires_grad=True)
     for result in (std(x[0]), var(x[0, :1]), std(x[0, :1]), logsumexp(x[1])):
         assert not torch.autograd.grad(result, x)[0].any()
+    assert torch.autograd.functional.jvp(std, x[0, :1], x[0, :1])[1].item() == 0
 
 
 @each_statistic
