@@ -173,6 +173,8 @@ def draw_kind(seed):
     )
     if not kind.is_list:
         kind = kind._replace(dtypes=dtypes[:inputs])
+    if expression and rng.random() < 0.5:  # a narrower result hides a term's last bit
+        return kind._replace(result=torch.float64)
     return kind._replace(
         result=rng.choice(_results(kind)) if function == "ExactSum" or rng.random() < 0.45 else None
     )

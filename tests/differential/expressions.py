@@ -97,7 +97,7 @@ OTHERS = [
         lambda y, a, b, c, d: [~(b > 1) | (c == 0), 0, 0, (b > 1) & (c != 0)],
     ),
 ]
-ROUNDED_ONCE = ARITHMETIC * 3 + DIVISIONS + LOOSE + ROOTS + OTHERS
+ROUNDED_ONCE = ARITHMETIC * 3 + DIVISIONS * 2 + LOOSE + ROOTS + OTHERS
 LOGARITHMS = [
     _inexact("{}.log()", np.log, lambda y, a: 1 / a),
     _inexact("{}.log2()", np.log2, lambda y, a: 1 / (a * math.log(2))),
@@ -181,6 +181,8 @@ def draw_expression(rng, inputs):
         left -= 1
         is_urgent = len(unread) - 1 > max(left - is_inexact, 0)
         steps = INEXACT if is_inexact and not left else ROUNDED_ONCE
+        if rng.random() < 0.5 or not left:  # a step function hides how its arguments were rounded
+            steps = [own for own in steps if own.slopes]
         step = rng.choice([own for own in steps if not is_urgent or len(own.holes.strip("n")) > 1])
         arguments = [argument(hole, is_urgent) for hole in step.holes]
         # A total that is NaN shows little, and a divisor shows the sign of a zero.
