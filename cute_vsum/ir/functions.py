@@ -74,6 +74,7 @@ def _divided(m: Math, a: Any, b: Any) -> tuple[Any, Any]:
     near = m.subtract(a, rest) / b
     near = m.where(has_other_sign, near - 1, near)  # to a whole number
     whole = m.where(near - m.floor(near) > 0.5, m.floor(near) + 1, m.floor(near))
+    whole = m.where(whole == 0, m.copysign(whole, a / b), whole)
     return m.where(b == 0, a / b, whole), m.where(has_other_sign, m.add(rest, b), rest)
 
 

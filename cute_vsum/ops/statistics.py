@@ -17,7 +17,8 @@ def centred(saved: Saved) -> Saved:
         return saved
     centre = saved.unrounded
     if summary.is_about_mean:
-        centre = saved.sum_alike(saved.reduction._replace(epilogue=MEAN, result="float64"), saved.operands)[0]
+        mean = saved.reduction._replace(epilogue=MEAN, precision="high", result="float64")
+        centre = saved.sum_alike(mean, saved.operands)[0]
     real = formulas.value_type(saved.operands[:1])
     centre = torch.where(centre == -torch.inf, 0, centre)  # so terms that are all -inf get no gradient
     high = centre.detach().to(real)
