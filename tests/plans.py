@@ -12,6 +12,7 @@ from cute_vsum.ops.tracing import trace
 from cute_vsum.plan import grids, groups
 from cute_vsum.plan.accumulators import choose_accumulator
 from cute_vsum.plan.groups import GroupPlanner, Order
+from cute_vsum.plan.layout import broadcast
 from cute_vsum.plan.planner import Planner
 from cute_vsum.runtime.checks import NAMES
 from cute_vsum.runtime.dims import DimsLayout
@@ -92,7 +93,9 @@ def grouped_job(x, size, card=CARDS[90], **options):
     """Return the planner and its description of a sum by groups along dim 0."""
     tensors = [x, torch.empty(0, dtype=torch.int64, device=x.device)]
     planner = GroupPlanner(planner_for(tensors, len(x), card, mapping=Grouped(), **options), card)
-    return planner, job_of([x], size, meta((size, *x.shape[1:])).stride(), 0)
+    return planner, job_of(
+        x.shape, [broadcast(x.shape, x.stride(), x.dim())], size, meta((size, *x.shape[1:])).stride(), 0
+    )
 
 
 def grouped_plan(x, size, by, card=CARDS[90], **options):

@@ -25,6 +25,7 @@ from cute_vsum.ir import (
     Grouped,
     Listed,
     Reduction,
+    row_dim,
 )
 from cute_vsum.ops import autograd, operator
 from cute_vsum.runtime import PreparedCall, checks, find, memory, prepare
@@ -53,7 +54,7 @@ def run_one(
     key: Hashable = None,
 ) -> Tensor:
     """Sum any but a list. The options of `describe` are spelled out, because `**` costs a microsecond."""
-    tensors, labels, names = [tensor], None, inputs.LONE
+    tensors, labels, rows, names = [tensor], None, None, inputs.LONE
     if transform is not None and callable(transform):
         tensors, names, value, numbers = inputs.traced(transform, tensor)
         transform, extras = None, Extras(numbers + extras.numbers) if numbers else extras
@@ -62,13 +63,13 @@ def run_one(
     if where is not None:
         tensors.append(where)
     if by is not None:
-        labels, own, extras = grouping_of(by, extras.numbers)
-        tensors.append(own)
+        labels, rows, own, extras = grouping_of(by, extras.numbers)
+        tensors += (own,) if rows is None else (rows, own)
     dims, weighted, masked = key_of(dim, keepdim, ignore_nan), weights is not None, where is not None
     if key is None:  # the arguments stand in for the reduction, which takes a third of a call to build
         key = (
-            dims, keepdim, labels, weighted, masked, names, value, transform, ignore_nan, epilogue,
-            precision, strategy, dtype, default_float,
+            dims, keepdim, labels, rows is None, weighted, masked, names, value, transform, ignore_nan,
+            epilogue, precision, strategy, dtype, default_float,
         )  # fmt: skip
         if call := find(key, tensors, out, extras.size):
             return run_prepared(call, tensors, out, extras)
@@ -78,6 +79,10 @@ def run_one(
         mapping, dtype, default_float, inputs=names, value=value, transform=transform, weighted=weighted,
         masked=masked, ignore_nan=ignore_nan, epilogue=epilogue, precision=precision, strategy=strategy,
     )  # fmt: skip
+    if rows is not None:
+        checks.check_tensor(tensors[0], names[0])
+        ndim = tensors[0].dim()
+        reduction = reduction.gathered(row_dim(mapping.dims, ndim) - ndim, tuple(range(len(names))))
     return _run_new(key, reduction, tensors, out, extras)
 
 

@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cute_vsum.ir.dtypes import TYPES
-from cute_vsum.plan.layout import Axis
 
 Array = NDArray[Any]
 
@@ -28,11 +27,6 @@ def view_of(address: int, name: str, shape: Sequence[int], strides: Sequence[int
         "strides": tuple(stride * size for stride in strides),
     }
     return np.asarray(SimpleNamespace(__array_interface__=interface))
-
-
-def operands_of(addresses: Sequence[int], types: Sequence[str], axes: Sequence[Axis]) -> list[Array]:
-    shape, *strides = ([axis[field] for axis in axes] for field in range(1 + len(types)))
-    return list(map(view_of, addresses, types, [shape] * len(types), strides))
 
 
 def decode(bits: Array, name: str) -> Array:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from cute_vsum.cpu import limbs, terms
-from cute_vsum.cpu.arrays import Array, operands_of, view_of
+from cute_vsum.cpu import gathers, limbs, terms
+from cute_vsum.cpu.arrays import Array, view_of
 from cute_vsum.cpu.sums import BOX_COLUMNS, BOX_ELEMENTS, Chunks, Summation, ieee_arithmetic, store, to_store
 from cute_vsum.plan import layout
 from cute_vsum.plan.arguments import Data, bind_data
@@ -37,7 +37,7 @@ class CpuLaunch(NamedTuple):
 
     def run(self, arguments: Sequence[float]) -> None:
         data = bind_data(problem := self.summation.problem, iter(arguments))
-        operands = operands_of(data.operands, problem.operands, self.kept + self.summed)
+        operands = gathers.operands_of(problem, data, self.kept + self.summed)
         shape, strides = [axis[0] for axis in self.kept], [axis[-1] for axis in self.kept]
         # How an output's terms are cut depends on their number alone, which makes rows batch-invariant.
         length = min(self.terms_each, BOX_ELEMENTS // self._side_by_side()) or 1
@@ -61,7 +61,8 @@ class CpuLaunch(NamedTuple):
     ) -> Chunks:
         for box in layout.boxes([axis[0] for axis in self.summed], length):
             parts = [_part(array, outputs + box).reshape(rows, -1) for array in operands]
-            yield terms.products(self.summation.problem, parts, data.term_numbers)
+            present = gathers.followed(self.summation.problem, data, parts, True)
+            yield terms.products(self.summation.problem, parts, data.term_numbers, present)
 
     def _add_to_state(self, chunks: Chunks, address: int) -> None:
         (total,) = self.summation.states_of(chunks, 1)

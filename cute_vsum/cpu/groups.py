@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cute_vsum.cpu import terms
-from cute_vsum.cpu.arrays import Array, operands_of, view_of
+from cute_vsum.cpu import gathers, terms
+from cute_vsum.cpu.arrays import Array, view_of
 from cute_vsum.cpu.sums import BOX_COLUMNS, BOX_ELEMENTS, Chunks, Summation, ieee_arithmetic, store, to_store
 from cute_vsum.plan import layout
 from cute_vsum.plan.arguments import Data, bind_data
@@ -53,7 +53,7 @@ class CpuGroupsLauncher:
             return
 
         axes = [job.rows, *(job.columns[::-1] or [(1,) * len(job.rows)])]
-        operands = operands_of(data.operands, problem.operands, axes)
+        operands = gathers.operands_of(problem, data, axes)
         shape, strides = (job.groups, *operands[0].shape[1:]), [axis[-1] for axis in axes]
         target = partial(view_of, shape=shape, strides=strides)
         rows = view_of(order, "int64", (count,), (1,)) if order else None
@@ -96,9 +96,15 @@ class CpuGroupsLauncher:
             parts = [np.zeros((*present.shape, *columns), operand.dtype) for operand in operands]
             for part, operand in zip(parts, operands, strict=True):
                 part[present] = operand[rows]
+            present = np.broadcast_to(present[..., *[None] * len(columns)], parts[0].shape)
+            present = np.array(gathers.followed(self._problem, data, parts, present))
             if initial is not None:
                 is_next = steps == lengths
-                parts[0][is_next], present = initial[is_next.any(1)], present | is_next
-            parts.append(np.broadcast_to(present[..., *[None] * len(columns)], parts[0].shape))
-            *boxes, is_present = (np.moveaxis(part, 1, -1).reshape(-1, length) for part in parts)
+                parts[0][is_next], present[is_next] = initial[is_next.any(1)], True
+                if (weight := self._problem.term.weight) is not None:
+                    store(
+                        one := np.empty(1, parts[weight].dtype), [np.ones(1)], self._problem.operands[weight]
+                    )
+                    parts[weight][is_next] = one
+            *boxes, is_present = (np.moveaxis(part, 1, -1).reshape(-1, length) for part in (*parts, present))
             yield terms.products(self._problem, boxes, data.term_numbers, is_present)

@@ -10,7 +10,7 @@ from torch import Tensor
 from cute_vsum.distributed import ranks, shards
 from cute_vsum.distributed.across import SumAcross
 from cute_vsum.distributed.shards import DTensor, Mesh, Placement
-from cute_vsum.ir import Extras, Grouped, Reduction, resolved
+from cute_vsum.ir import Extras, Grouped, Reduction, factored, resolved
 from cute_vsum.ops import operator
 from cute_vsum.runtime import checks
 from cute_vsum.support import Tensors
@@ -28,6 +28,8 @@ def run_one(reduction: Reduction, tensors: Tensors, out: Tensor | None, extras: 
         tensors = list(map(shards.unambiguous, tensors))
     tensor, ndim, operands = tensors[0], tensors[0].dim(), len(reduction.operands)
     mesh, placements = _layout_of(reduction, tensors, out)
+    term = factored(reduction.term)
+    read = torch.Size(checks.shapes_as_read(term, [own.shape for own in tensors[:operands]])[0])
     summed = resolved(reduction.mapping.dims, ndim) or range(ndim)
     kept = [dim for dim in range(ndim) if dim not in summed]
     new_dims = {dim: dim if len(shape) == ndim else place for place, dim in enumerate(kept)}
@@ -38,13 +40,15 @@ def run_one(reduction: Reduction, tensors: Tensors, out: Tensor | None, extras: 
     if out is not None:
         target = shards.target_of(out, mesh, result_placements)
 
-    own = [shards.beside(operand, mesh, placements, tensor.shape) for operand in tensors[:operands]]
+    own = [
+        shards.beside(operand, mesh, placements, read) for operand in tensors[: operands - len(term.gathers)]
+    ]
     if not shards.is_member(mesh):  # such a rank holds an empty tensor of every DTensor
         result = own[0].to(checks.result_dtype(reduction))
     elif groups := shards.groups_along(mesh, placements, ndim, summed):
         result = SumAcross(reduction, extras.numbers, groups, count).result(own, is_total=not kept)
     else:
-        result = operator.call(reduction, [*own, *map(shards.local_of, tensors[operands:])], extras)[0]
+        result = operator.call(reduction, [*own, *map(shards.local_of, tensors[len(own) :])], extras)[0]
 
     if out is None:
         whole: Tensor = shards.from_local(result, mesh, result_placements, shape)
@@ -64,7 +68,7 @@ def _layout_of(
     for name, other in others:
         if other.device_mesh != first.device_mesh:
             raise ValueError(f"{name} and {first_name} are on different meshes; put them on the same one")
-    for name in reduction.mapping.tensors:
+    for name in ("rows", *reduction.mapping.tensors):
         if name in spread and not shards.is_whole(spread[name]):
             raise ValueError(f"by takes a plain or replicated {name}; pass its .full_tensor()")
     if first is not out and first.shape == tensors[0].shape:

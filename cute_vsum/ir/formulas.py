@@ -17,10 +17,14 @@ from cute_vsum.ir.tracing import Step, Tape, Value
 Formula: TypeAlias = tuple[Any, ...]
 
 
-def formula_of(function: Callable[..., Value], inputs: int) -> Formula:
-    """Trace a function of our own, whose numbers are constants."""
+def formula_of(function: Callable[..., Value], inputs: int, numbers: int = 0) -> Formula:
+    """Trace a function of our own, in which only a formula that is `applied` has run-time numbers."""
     tape = Tape(inputs)
-    return _finished(tape, 0, function(*(Value(tape, slot) for slot in range(inputs))))
+    return _finished(tape, numbers, function(*(Value(tape, slot) for slot in range(inputs))))
+
+
+def applied(formula: Formula, inputs: Sequence[Value]) -> Value:
+    return _replayed(inputs[0].tape, formula, list(inputs))[-1]
 
 
 def evaluate(

@@ -214,6 +214,7 @@ def lower(
             value=formulas.with_negated(term.value, tuple(negated[: term.inputs]))
             if term.is_computed
             else term.value,
+            gathers=tuple([gather._replace(dim=0) for gather in term.gathers]),  # the strides say that
             is_absolute=term.is_absolute and problem.factors[0].kind != "unsigned",
             # Integers have no NaN, but a mean has promised its divisors.
             skips_nan=term.skips_nan and (epilogue.divides or not problem.is_integer),

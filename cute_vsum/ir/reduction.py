@@ -41,6 +41,11 @@ class Reduction(NamedTuple):
         term = ("where", self.term, len(self.operands))
         return self._replace(operands=(*self.operands, "where"), term=term)
 
+    def gathered(self, dim: int, operands: tuple[int, ...], negatives: str = "wrapped") -> "Reduction":
+        """Return the same with one more operand: an index, through which these are read."""
+        names, term, *others = self
+        return Reduction((*names, "rows"), ("gather", term, dim, len(names), negatives, operands), *others)  # type: ignore[arg-type]
+
     def names(self, count: int) -> list[str]:
         """Return what messages call a call's `count` tensors."""
         if isinstance(self.mapping, Listed):
@@ -89,6 +94,28 @@ def describe(
         term, operands = ("where", term, len(operands)), (*operands, "where")
     term = ("skip_nan", term) if ignore_nan else term
     return Reduction(operands, term, mapping, initial, epilogue, precision, strategy, result, default_float)
+
+
+def assembled(
+    mapping: Mapping,
+    value: Expression,
+    weighted: bool,
+    dim: int,
+    through: tuple[int | None, ...],
+    negatives: tuple[str, ...],
+    precision: str,
+    result: str,
+) -> Reduction:
+    """Return a plain sum of some inputs, any weights and masks, and then an index for each of `negatives`.
+
+    `through` gives the number of the index that each of the former is read through, if any.
+    """
+    reduction = describe(mapping, value=value, weighted=weighted, precision=precision, result=result)
+    while len(reduction.operands) < len(through):
+        reduction = reduction.masked()
+    for index, own in enumerate(negatives):
+        reduction = reduction.gathered(dim, tuple(at for at, by in enumerate(through) if by == index), own)
+    return reduction
 
 
 def _chosen(name: str, option: Any, allowed: tuple[Any, ...], others: str = "") -> Any:

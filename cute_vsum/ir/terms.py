@@ -3,6 +3,7 @@
 An expression is the position of an operand, or a tuple of a name and its arguments. Squares that are
 weighted and masked are `("where", ("weighted", ("square", 0), 1), 2)`. From the outside in, a term has:
 
+    ("gather", term, *fields) reads some operands through another, as `Gather` has it
     ("skip_nan", term)        leaves out the positions where the term is NaN
     ("where", term, mask)     leaves out the positions where an operand is false
     ("weighted", value, w)    multiplies by an operand, in the accumulator and so with no rounding before it
@@ -21,8 +22,21 @@ NamedTransform = Literal["abs", "square"]
 Transform: TypeAlias = NamedTransform | Callable[..., Any]
 
 NAMED_TRANSFORMS: Final = get_args(NamedTransform)
+BAD_ROW: Final = "an entry of rows is out of range for the rows of the input"
 INPUT: Final = 0
 MAGNITUDE: Final = ("abs", INPUT)
+
+
+class Gather(NamedTuple):
+    """Along one dimension, position i reads the row `index[i]` of some operands.
+
+    The first of them gives the number of rows, and the others may be broadcast along it.
+    """
+
+    dim: int  # counted from the end
+    by: int  # the index: an operand that is a vector, and comes after those that hold values
+    negatives: str  # "wrapped", to count from the end; or "skipped", to leave the position out
+    operands: tuple[int, ...]
 
 
 class Factored(NamedTuple):
@@ -39,6 +53,7 @@ class Factored(NamedTuple):
     skips_nan: bool = False
     inputs: int = 1  # the operands that the value is made of
     numbers: int = 0  # that it reads at run time
+    gathers: tuple[Gather, ...] = ()
 
     @property
     def is_computed(self) -> bool:
@@ -48,6 +63,10 @@ class Factored(NamedTuple):
     def results(self) -> int:
         name, *slots = self.value[-1][-1] if self.is_computed else [None]
         return len(slots) if name == "together" else 1
+
+    @property
+    def indices(self) -> tuple[int, ...]:
+        return tuple([gather.by for gather in self.gathers])
 
     @property
     def is_transformed(self) -> bool:
@@ -80,8 +99,13 @@ class Factored(NamedTuple):
 def factored(term: Any) -> Factored:
     masks: tuple[int, ...] = ()
     weight, skips_nan, power, is_absolute = None, False, 1, False
-    while _head(term) in ("skip_nan", "where"):
-        skips_nan, masks, term = skips_nan or term[0] == "skip_nan", (*term[2:], *masks), term[1]
+    gathers: tuple[Gather, ...] = ()
+    while _head(term) in ("gather", "skip_nan", "where"):
+        if term[0] == "gather":
+            gathers = Gather(*term[2:]), *gathers
+        else:
+            skips_nan, masks = skips_nan or term[0] == "skip_nan", (*term[2:], *masks)
+        term = term[1]
     if _head(term) == "weighted":
         _, term, weight = term
     if _head(term) == "square":
@@ -89,7 +113,7 @@ def factored(term: Any) -> Factored:
     if _head(term) == "abs":
         is_absolute, term = power == 1, term[1]
     inputs, numbers = (1, 0) if isinstance(term, int) else term[1:3]
-    return Factored(term, power, is_absolute, weight, masks, skips_nan, inputs, numbers)
+    return Factored(term, power, is_absolute, weight, masks, skips_nan, inputs, numbers, gathers)
 
 
 def _head(expression: Expression) -> str | None:

@@ -32,7 +32,12 @@ class Sum(torch_private.SingleLevelFunction):
         results, term = run(tensors, None, extras, True), _factored(reduction.term)
         is_bare = len(results) == 1 and reduction.term == INPUT and type(reduction.mapping) is Along
         inputs = list(map(_shape_and_type, tensors))
-        ctx.facts = reduction, term, extras.size, extras.numbers, results[0].dtype, inputs, is_bare
+        kept = (
+            extras.numbers,
+            extras.size,
+            extras.sorts if term.gathers else None,
+        )  # no other derivative sorts
+        ctx.facts = reduction, term, kept, results[0].dtype, inputs, is_bare
         if not is_bare:
             needed = derivatives.needed_tensors(reduction, term, tensors, ctx.needs_input_grad[1:])
             ctx.save_for_backward(*needed, *results[1:])
@@ -44,7 +49,7 @@ class Sum(torch_private.SingleLevelFunction):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None, *others: Tensor | None) -> tuple[Tensor | None, ...]:
-        reduction, _, _, _, dtype, inputs, is_bare = ctx.facts
+        reduction, _, _, dtype, inputs, is_bare = ctx.facts
         if gradient is not None and gradient.is_sparse:  # as from an embedding; it would not broadcast
             gradient = (gradient * 1).to_dense()  # `to_dense` misreads values whose strides are zero
         shape, input_type = inputs[0]
@@ -93,11 +98,11 @@ def _redispatch(backward: bool, forward: bool, call: Callable[[], Results], *_: 
 
 
 def _saved(ctx: Any, saved: Sequence[Any]) -> Saved:
-    reduction, term, size, numbers, dtype, inputs, _ = ctx.facts
+    reduction, term, (numbers, size, sorts), dtype, inputs, _ = ctx.facts
     count = len(inputs) - len(reduction.mapping.tensors)
     tensors, auxiliaries = saved[: len(inputs)] or [None], list(saved[len(inputs) :])
     labels = tensors[count] if count < len(inputs) else None
     unrounded = auxiliaries.pop() if reduction.epilogue.function else None
     divisors = auxiliaries[0] if auxiliaries else None
     own = inputs[:count], tensors[:count], numbers[: term.numbers]
-    return Saved(reduction, term, dtype, *own, labels, size, divisors, unrounded)
+    return Saved(reduction, term, dtype, *own, labels, size, divisors, unrounded, sorts)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from cute_vsum.ir import INPUT, MEAN, ROUND, TOTAL, Factored, Gathered, Grouped, Listed, Reduction, resolved
-from cute_vsum.ops import formulas, products, slabs, statistics
+from cute_vsum.ops import formulas, gathers, products, slabs, statistics
 from cute_vsum.ops.products import both, widened, widest
 from cute_vsum.ops.saved import Saved
 from cute_vsum.runtime.checks import NAMES
@@ -66,6 +66,14 @@ def gradients(saved: Saved, gradient: Tensor | None, others: Changes, wanted: Se
         return found
 
     saved, factor = statistics.centred(saved), saved.ready_to_spread(factor)
+    if saved.term.gathers:
+        slopes = _gathered_slopes(saved, weight is not None and wanted[weight])
+        for index in compress(range(len(wanted)), wanted):
+            own = slopes.gradient(index, factor)
+            if index == weight and of_divisors is not None:
+                own = own + slopes.gradient(index, saved.ready_to_spread(of_divisors), of_divisor=True)
+            found[index] = own
+        return found
     if _shares_one_gather(saved, factor):
         found[:2] = _weighted_group_gradients(saved.part(None), factor, wanted)
         return found
@@ -94,6 +102,8 @@ def result_tangents(saved: Saved, tangents: Changes) -> tuple[Tensor | None, ...
         totals = [saved.sum_alike(plain.replaced(TOTAL), [_joined(group)])[0] for group in groups]
         return _epilogue_tangents(saved, torch.stack(totals) if mapping.each else totals[0], None)
 
+    if saved.term.gathers:
+        return _gathered_tangents(statistics.centred(saved), tangents, wide)
     saved = statistics.centred(saved).part(None)
     counted = _counted_with_divisor(saved) if saved.is_weighted_mean else saved.counted()
     given = enumerate(tangents[: saved.term.inputs])
@@ -116,6 +126,22 @@ def result_tangents(saved: Saved, tangents: Changes) -> tuple[Tensor | None, ...
     if saved.is_weighted_mean:
         of_divisors = total(zero if of_weights is None else of_weights, plain.replaced(result="float64"))
     return _epilogue_tangents(saved, total(term, plain), of_divisors)
+
+
+def _gathered_slopes(saved: Saved, moves_weights: bool) -> gathers.Slopes:
+    mean = _weighted_mean(saved) if moves_weights else None
+    return gathers.Slopes(saved, None if mean is None else mean.means)
+
+
+def _gathered_tangents(saved: Saved, tangents: Changes, wide: torch.dtype) -> tuple[Tensor | None, ...]:
+    of_weights = None if saved.term.weight is None else tangents[saved.term.weight]
+    slopes, of_divisors = _gathered_slopes(saved, of_weights is not None), None
+    totals = [slopes.total(index, own, wide) for index, own in enumerate(tangents) if own is not None]
+    if saved.is_weighted_mean:
+        of_divisors = torch.zeros_like(saved.divisors)
+        if of_weights is not None and saved.term.weight is not None:
+            of_divisors = slopes.total(saved.term.weight, of_weights, torch.float64, of_divisor=True)
+    return _epilogue_tangents(saved, sum(totals[1:], totals[0]), of_divisors)
 
 
 def _listed(saved: Saved, index: int) -> Saved:

@@ -19,6 +19,10 @@ from cute_vsum.support.torch_private import PLAIN_TYPES, example_size, is_transf
 SCHEMA = (
     "reduction(str reduction, Tensor[] tensors, Tensor[] scalars, float[] numbers, SymInt? size) -> Tensor[]"
 )
+# An update of the rows that an index names, for the compile backend. It has no derivative.
+IN_PLACE_SCHEMA = (
+    "reduction.into(str reduction, Tensor[] tensors, float[] numbers, SymInt size, Tensor(a!) target) -> ()"
+)
 SHARED_SORT_ROW_BYTES = 128  # the sum of shorter rows may do without a sort
 
 
@@ -58,7 +62,12 @@ def _may_share_sort(mapping: Grouped, tensor: Tensor) -> bool:
     """A compiler can share a sort that is a node of its own. The traced example decides, with no guard."""
     if is_dynamo_compiling() or is_transformed():  # this comes again, from the operator's autograd kernel
         return False
-    if mapping.labels != "index" or mapping.is_sorted or type(tensor) in PLAIN_TYPES:
+    if (
+        mapping.labels != "index"
+        or mapping.negatives != "skipped"
+        or mapping.is_sorted
+        or type(tensor) in PLAIN_TYPES
+    ):
         return False
     dim = row_dim(mapping.dims, tensor.dim())
     width = prod(example_size(extent) for other, extent in enumerate(tensor.shape) if other != dim)

@@ -11,7 +11,7 @@ from cute_vsum import runtime
 from cute_vsum.ir import Extras, Reduction, lower
 from cute_vsum.ir.reduction import decode
 from cute_vsum.ops import autograd, batching, exact_states, operator
-from cute_vsum.runtime import Results, checks, memory, sorting, states
+from cute_vsum.runtime import Results, checks, kept_sorts, memory, sorting, states
 from cute_vsum.support import Tensors
 
 # Library.define costs a third of what torch.library.custom_op does on each call.
@@ -24,13 +24,20 @@ def register_operators() -> None:
         library.impl("reduction", torch.library.fallthrough_kernel, bit)
     library.impl("reduction", partial(_kernel, autograd.record_in_operator), "Autograd")
     torch.library.register_vmap("cute_vsum::reduction", batching.run_batched, lib=library)
-    # These two add no terms.
+    _define(operator.IN_PLACE_SCHEMA, _run_into, lambda *_, **__: None, torch.Tag.flexible_layout)
+    # These add no terms.
+    _define(
+        "sort_index.wrapped(Tensor index, SymInt size, bool keep) -> (Tensor, Tensor)",
+        _sort_wrapped,
+        _sort_fake,
+    )
     _define("sort_index(Tensor index, SymInt size) -> (Tensor, Tensor)", _sort, _sort_fake)
     _define("round_state(Tensor state, ScalarType dtype) -> Tensor", exact_states.round_now, _round_fake)
 
 
-def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
-    name = library.define(schema, tags=torch.Tag.pt2_compliant_tag)
+def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], *tags: Any) -> None:
+    library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
+    name = schema.partition("(")[0]
     for backend in ("CPU", "CUDA"):
         library.impl(name, kernel, backend)
     torch.library.register_fake(f"cute_vsum::{name}", fake, lib=library)
@@ -56,6 +63,10 @@ def _run(reduction: Reduction, tensors: Tensors, extras: Extras) -> Results:
     return runtime.run(reduction, tensors[:-1], tensors[-1].clone(), extras)
 
 
+def _run_into(reduction: str, tensors: list[Tensor], numbers: list[float], size: int, target: Tensor) -> None:
+    runtime.run(decode(reduction), tensors, target, Extras(tuple(numbers), size))
+
+
 def _run_fake(reduction: Reduction, tensors: Tensors, extras: Extras) -> Results:
     tensors = tensors[: len(tensors) - reduction.initial]
     result = checks.check_types(reduction, tensors, None)
@@ -70,7 +81,12 @@ def _sort(index: Tensor, size: int) -> tuple[Tensor, Tensor]:
     return sorting.plain_sort(index, size)
 
 
-def _sort_fake(index: Tensor, size: int) -> tuple[Tensor, Tensor]:
+def _sort_wrapped(index: Tensor, size: int, keep: bool) -> tuple[Tensor, Tensor]:
+    memory.check_storage(index, "index")
+    return sorting.plain_sort(index, size, "wrapped", kept_sorts.sorts_of(index) if keep else None)
+
+
+def _sort_fake(index: Tensor, size: int, *_: object) -> tuple[Tensor, Tensor]:
     return index.new_empty(index.shape, dtype=torch.int64), index.new_empty(size + 1, dtype=torch.int32)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cute_vsum.ir import Along, Extras, Factored, Gathered, Grouped, Reduction, factored, row_dim
 from cute_vsum.ops import formulas, operator
-from cute_vsum.runtime.checks import NAMES
+from cute_vsum.runtime.checks import NAMES, shapes_as_read
 from cute_vsum.support.torch_private import may_hold
 
 Box = tuple[slice, ...]
@@ -25,6 +25,7 @@ class Saved(NamedTuple):
     size: Any = None
     divisors: Any = None
     unrounded: Any = None
+    sorts: Any = None  # as in `Extras`
     centre: Sequence[Tensor] = ()  # a statistic's, in a high and a low part that are ready to spread
     box: Box | None = None  # the part of the input that `inputs` and `operands` stand for
     row_groups: Any = None  # each row's group, or the number of groups for a row that has none
@@ -35,7 +36,10 @@ class Saved(NamedTuple):
 
     @property
     def shape(self) -> torch.Size:
-        return self.inputs[0][0]
+        """That of the positions."""
+        if not self.term.gathers:
+            return self.inputs[0][0]
+        return torch.Size(shapes_as_read(self.term, [shape for shape, _ in self.inputs])[0])
 
     @property
     def is_grouped(self) -> bool:
@@ -84,6 +88,8 @@ class Saved(NamedTuple):
         """Take a tensor like the result. This step serves every part."""
         if not self.is_grouped:
             return with_summed_dims(self.reduction.mapping, tensor, len(self.shape))
+        if self.term.gathers:  # a kernel spreads it
+            return tensor
         dim = self.grouped_dim  # it gains the zeros that rows of no group get
         if not may_hold(tensor.shape[dim] > 0):  # under vmap, `cat` can fail on an empty vector
             return torch.nn.functional.pad(tensor, (0, 0) * (tensor.dim() - 1 - dim) + (0, 1))

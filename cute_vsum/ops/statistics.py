@@ -4,6 +4,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from cute_vsum.ir import MEAN
 from cute_vsum.ir.formulas import Formula, formula_of
@@ -12,18 +13,22 @@ from cute_vsum.ops.saved import Saved
 
 
 def centred(saved: Saved) -> Saved:
-    """Add any centre. In two parts it keeps its digits where the terms are computed in float32."""
+    """Add any centre."""
     if (summary := saved.reduction.epilogue.summary) is None:
         return saved
     centre = saved.unrounded
     if summary.is_about_mean:
         mean = saved.reduction._replace(epilogue=MEAN, precision="high", result="float64")
         centre = saved.sum_alike(mean, saved.operands)[0]
-    real = formulas.value_type(saved.operands[:1])
     centre = torch.where(centre == -torch.inf, 0, centre)  # so terms that are all -inf get no gradient
-    high = centre.detach().to(real)
-    low = torch.where(high.isfinite(), centre - high, 0).to(real)
-    return saved._replace(centre=(saved.ready_to_spread(high), saved.ready_to_spread(low)))
+    parts = in_two_parts(centre, formulas.value_type(saved.operands[:1]))
+    return saved._replace(centre=tuple(map(saved.ready_to_spread, parts)))
+
+
+def in_two_parts(values: Tensor, real: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Return two tensors of a type that may be narrower, whose sum has about all the digits."""
+    high = values.detach().to(real)
+    return high, torch.where(high.isfinite(), values - high, 0).to(real)
 
 
 def formula_for(saved: Saved) -> Formula:

@@ -69,6 +69,15 @@ class UserTape(Tape):
                 _checked(own)
         return str(function.__name__)
 
+    def formula(self, result: Any) -> tuple[Formula, tuple[Any, ...]]:
+        """Return the formula that ends in this result, and its numbers."""
+        is_own, steps, numbers = type(result) is Value and result.tape is self, self.steps, self.numbers
+        if not (is_own and steps and result.slot == self.inputs + len(steps) - 1):
+            self.apply("positive", result)
+        if len(numbers) > MOST_NUMBERS:
+            raise ValueError(f"a transform may use {MOST_NUMBERS} numbers, and this one uses {len(numbers)}")
+        return ("formula", self.inputs, len(numbers), tuple(steps)), _passed(numbers) if numbers else ()
+
     def _is_truth(self, slot: int) -> bool:
         if slot < self.inputs:
             return getattr(self._tensors[slot], "dtype", None) is torch.bool
@@ -80,16 +89,7 @@ def trace(
 ) -> tuple[Formula, tuple[Any, ...]]:
     """Call the function with the inputs at these slots. Return its formula and its numbers."""
     tape = UserTape(inputs)
-    result = function(*[Value(tape, slot) for slot in slots])
-    is_last = (
-        type(result) is Value and result.tape is tape and result.slot == tape.inputs + len(tape.steps) - 1
-    )
-    if not (is_last and tape.steps):
-        tape.apply("positive", result)
-    numbers = tape.numbers
-    if len(numbers) > MOST_NUMBERS:
-        raise ValueError(f"a transform may use {MOST_NUMBERS} numbers, and this one uses {len(numbers)}")
-    return ("formula", tape.inputs, len(numbers), tuple(tape.steps)), _passed(numbers) if numbers else ()
+    return tape.formula(function(*[Value(tape, slot) for slot in slots]))
 
 
 def of_each(transform: Any, tensors: Sequence[Any]) -> tuple[Expression, Any, Extras]:

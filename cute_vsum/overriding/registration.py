@@ -16,10 +16,10 @@ from typing import Any
 import torch
 
 from cute_vsum.jit import BuildError
-from cute_vsum.overriding import kept_sorts
 from cute_vsum.overriding.operators import OPERATORS, Operator
 from cute_vsum.overriding.rules import NO_SUM, Attempt
 from cute_vsum.plan import layout
+from cute_vsum.runtime import kept_sorts
 from cute_vsum.support import torch_private
 from cute_vsum.support.torch_private import without_torch_function
 

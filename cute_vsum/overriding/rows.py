@@ -10,8 +10,8 @@ from torch import Tensor
 
 from cute_vsum import runtime
 from cute_vsum.ir import MEAN, ROUND, Extras, Grouped, Reduction, describe
-from cute_vsum.overriding.kept_sorts import sorts_of
 from cute_vsum.overriding.rules import Attempt
+from cute_vsum.runtime.kept_sorts import sorts_of
 
 
 class Update(NamedTuple):

@@ -10,13 +10,14 @@ from cute_vsum.plan.spec import KernelSpec
 
 
 class Data(NamedTuple):
-    """What a prepared call supplies on every run. All but the numbers are addresses."""
+    """What a prepared call supplies on every run. The first three are addresses."""
 
     operands: tuple[Any, ...]
     out: Any
     auxiliaries: tuple[Any, ...]  # laid out like `out`; null unless a derivative needs them
     term_numbers: tuple[Any, ...]  # floats, as are the next
     numbers: tuple[Any, ...]  # for the epilogue
+    gathers: tuple[tuple[Any, ...], ...]  # for each, its rows and then its operands' row strides in bytes
 
 
 class Arguments(NamedTuple):
@@ -121,7 +122,9 @@ def bind_data(problem: Problem, given: Iterator[Any]) -> Data:
     operands, out = tuple(islice(given, len(problem.operands))), next(given)
     auxiliaries = tuple(islice(given, len(problem.auxiliaries)))
     term_numbers = tuple(islice(given, problem.term.numbers))
-    return Data(operands, out, auxiliaries, term_numbers, tuple(islice(given, problem.epilogue.numbers)))
+    numbers = tuple(islice(given, problem.epilogue.numbers))
+    gathers = tuple(tuple(islice(given, 1 + len(gather.operands))) for gather in problem.term.gathers)
+    return Data(operands, out, auxiliaries, term_numbers, numbers, gathers)
 
 
 def flattened(arguments: tuple[Any, ...]) -> list[Any]:

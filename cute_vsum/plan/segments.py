@@ -40,7 +40,7 @@ def segment_step(spec: KernelSpec, kind: SegmentClass, card: Card) -> Step:
     log_vectors = max(kind.log_width - (items.bit_length() - 1), 0)
     log_lanes = 0 if kind.has_adjacent_rows else min(log_vectors, LOG_WARP_THREADS)
     log_slots, log_length = LOG_WARP_THREADS - log_lanes, kind.log_rows - kind.log_groups
-    vector_bytes = items * sum(spec.operand_bytes)
+    vector_bytes = items * (spec.operand_bytes[0] if spec.problem.term.gathers else sum(spec.operand_bytes))
     log_loads = 2 if items > 4 or vector_bytes > VECTOR_BYTES else 3 if log_lanes or vector_bytes > 4 else 4
     log_members = min(max(log_length - log_loads, 0), log_slots)
     log_leaf = _log_leaf(spec, log_slots, log_length)
@@ -85,6 +85,8 @@ def _log_leaf(spec: KernelSpec, log_slots: int, log_length: int) -> int:
 def _with_occupancy(spec: KernelSpec, log_length: int) -> KernelSpec:
     """Set the blocks that an SM must have registers for, and cut the loads to fit. The tile stays."""
     is_usual = spec.kept_ndim == 2 and not spec.wide and spec.arch == 90
+    if spec.problem.term.gathers:
+        return _with_gathers(spec, is_usual)
     has_wide_summary = spec.problem.epilogue.summary is not None and spec.node_words == MAX_THREAD_WORDS
     if is_usual and has_wide_summary and spec.finish == "alone" and spec.operand_bytes == (4,):
         return spec._replace(loads=4, min_blocks=4 if spec.takes_turns else 5)
@@ -98,3 +100,8 @@ def _with_occupancy(spec: KernelSpec, log_length: int) -> KernelSpec:
     if is_short and spec.node_words <= 8:  # more words would spill
         return spec._replace(loads=4, min_blocks=8)
     return spec._replace(min_blocks=6 if is_alone else 5)
+
+
+def _with_gathers(spec: KernelSpec, is_usual: bool) -> KernelSpec:
+    """A row comes after two other loads, so many warps must be waiting at once."""
+    return spec._replace(loads=min(spec.loads, 4))

@@ -110,6 +110,13 @@ class KernelSpec(NamedTuple):
         return tuple(TYPES[name].size for name in self.problem.operands)
 
     @property
+    def value_bytes(self) -> tuple[int, ...]:
+        """Those of the operands that are no index."""
+        return tuple(
+            size for at, size in enumerate(self.operand_bytes) if at not in self.problem.term.indices
+        )
+
+    @property
     def is_simple(self) -> bool:
         """Whether it adds one operand, much as it is, into one sum. It then needs few registers."""
         return len(self.readers) == 1 and self.problem.channels == 1 and self.problem.is_light
@@ -166,7 +173,12 @@ class KernelSpec(NamedTuple):
         """Return what a profiler shows: the main choices, and a hash that tells the others apart."""
         problem, term, words = self.problem, self.problem.term, [kernel]
         if self.mapping not in ("none", "sort"):
-            steps = ["formula" * term.is_computed, "abs" * term.is_absolute, "square" * (term.power > 1)]
+            steps = [
+                "gathered" * bool(term.gathers),
+                "formula" * term.is_computed,
+                "abs" * term.is_absolute,
+                "square" * (term.power > 1),
+            ]
             steps += ["weighted" * term.is_weighted, "where" * term.is_selective]
             steps += ["initial" * problem.has_initial, problem.epilogue.name]
             words += [self.mapping * (self.mapping != kernel), problem.operands[0], *steps]

@@ -69,7 +69,7 @@ def min_blocks(spec: KernelSpec) -> int:
 
 def _deal_rows(spec: KernelSpec, sizes: Sizes, threads: int, card: Card) -> Deal:
     """For batch invariance, the deal for a row of one run follows from its length alone."""
-    widest = max(spec.operand_bytes)
+    widest = max(spec.value_bytes)
     is_full = sizes.items * widest >= VECTOR_BYTES
     is_narrow = widest <= 2 and not is_full  # a batch of loads is few bytes, so a member makes several
     items = sizes.items if is_full or (is_narrow and sizes.length >= WARP_THREADS) else 1
@@ -110,7 +110,7 @@ def _deal_columns(spec: KernelSpec, sizes: Sizes, threads: int, card: Card) -> D
     elif items == 1:
         loads = _scalar_loads(spec, sizes.length)
     else:
-        is_word = items * max(spec.operand_bytes) <= 4 and sizes.length > SHORT_COUNT
+        is_word = items * max(spec.value_bytes) <= 4 and sizes.length > SHORT_COUNT
         loads = WORD_LOADS if is_word else VECTOR_LOADS if sizes.length > 2 else 2
     vectors, batches = max(sizes.outputs // items, 1), max(sizes.length // loads, 1)
     members = min(batches, max(_full_card(card) // vectors, 1))
@@ -146,7 +146,7 @@ def _column_items(spec: KernelSpec, sizes: Sizes) -> int:
         return 1
     if sizes.terms <= (SMALL_TERMS // 16 if is_short else 2 * SMALL_TERMS):
         return 1
-    widest = max(spec.operand_bytes)
+    widest = max(spec.value_bytes)
     most = _power_of_two_in(MAX_THREAD_WORDS // (spec.problem.channels * spec.accumulator.words))
     if sizes.items * widest >= VECTOR_BYTES:
         # Eight sums in each of many members take long to add up.

@@ -55,7 +55,13 @@ def check_types(
             raise TypeError(f"where must be a bool tensor, not {dtype}; use .bool(), or pass it as weights")
         if position == term.weight and dtype.is_complex:
             raise TypeError(f"weights must be real, not {dtype}; sum with its .real and .imag apart")
-        if position not in term.masks and (is_list or position < len(reduction.operands)):
+        if position in term.indices:
+            check_labels(tensor, name)
+        elif term.gathers and dtype.is_complex:
+            raise TypeError(
+                f"{name} is {dtype}, and rows takes real types only; pass torch.view_as_real of it"
+            )
+        elif position not in term.masks and (is_list or position < len(reduction.operands)):
             numbers.append((name, NAMES[dtype]))
     if not is_list:
         _check_mapping(reduction, tensors)
@@ -78,16 +84,35 @@ def check_shapes(reduction: Reduction, tensors: Tensors, out: Tensor | None, siz
     if isinstance(mapping, Listed):
         shape: tuple[int, ...] = (len(tensors),) if mapping.each else ()
     else:
-        for name, operand in zip(reduction.operands[1:], tensors[1:count], strict=True):
-            _check_broadcast(name, operand.shape, tensors[0].shape)
+        whole, *others = shapes_as_read(factored(reduction.term), [own.shape for own in tensors[:count]])
+        for name, own in zip(reduction.operands[1:], others, strict=True):
+            _check_broadcast(name, own, whole)
         if isinstance(mapping, Grouped):
-            _check_rows(mapping, tensors[0].shape, tensors[count:], size)
-        shape = mapping.result_shape(tensors[0].shape, size)
+            _check_rows(mapping, whole, tensors[count:], size, "rows" in reduction.operands)
+        shape = mapping.result_shape(whole, size)
     if not reduction.epilogue.rounds:
         shape = (*shape, STATE_WORDS)
     if out is not None:
         check_out_shape(out.shape, shape)
     return shape
+
+
+def shapes_as_read(term: Factored, shapes: Sequence[Any]) -> list[Any]:
+    """Return the operands' shapes once they are gathered. An index then lies along its dimension."""
+    found = list(shapes)
+    for dim, index, _, operands in term.gathers:
+        count, rows = shapes[index][0], shapes[operands[0]][dim]
+        found[index] = (count, *[1] * (-1 - dim))
+        for position in operands:
+            own = [*shapes[position]]
+            if position == operands[0] or (len(own) >= -dim and may_hold(own[dim] != 1)):
+                own[dim] = count
+            found[position] = tuple(own)
+        for position in operands[1:]:
+            own = shapes[position]
+            if len(own) >= -dim and may_hold(own[dim] != 1) and not must_hold(own[dim] == rows):
+                raise ValueError(f"inputs that are gathered by one index have {rows} and {own[dim]} rows")
+    return found
 
 
 def check_tensor(tensor: object, name: str, has_dim: bool = True) -> None:
@@ -222,15 +247,17 @@ def _check_broadcast(name: str, shape: Sequence[int], target: Sequence[int]) -> 
         )
 
 
-def _check_rows(mapping: Grouped, shape: Sequence[int], tensors: Tensors, size: Any) -> None:
+def _check_rows(
+    mapping: Grouped, shape: Sequence[int], tensors: Tensors, size: Any, is_gathered: bool
+) -> None:
     dim, count = mappings.row_dim(mapping.dims, len(shape)), tensors[0].shape[0]
     check_groups(size, mapping.labels)
     if mapping.labels == "offsets" and not must_hold(count == size + 1):
         raise ValueError(f"offsets has {count} elements, for {size} groups; it needs one more than those")
     if mapping.labels == "index" and not must_hold(count == shape[dim]):
+        other = f"rows {shape[dim]}" if is_gathered else f"the input {shape[dim]} rows along dim {dim}"
         raise ValueError(
-            f"index has {count} elements, and the input {shape[dim]} rows along "
-            f"dim {dim}; give one for each row, and -1 for a row of no group"
+            f"index has {count} elements, and {other}; give one for each row, and -1 for a row of no group"
         )
     sort = [(torch.int64, count), (torch.int32, size + 1)] if mapping.is_sorted else []
     for own, (dtype, length) in zip(tensors[1:], sort, strict=True):

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from cute_vsum.ir import Along, Extras
-from cute_vsum.plan.layout import Job, broadcast, coalesce, contiguous_strides
+from cute_vsum.plan.layout import Job, coalesce, contiguous_strides
 from cute_vsum.plan.spec import VECTOR_BYTES
 from cute_vsum.runtime.layout import Geometry, Layout
 from cute_vsum.runtime.typed import TypedReduction
@@ -16,14 +16,13 @@ from cute_vsum.support import Tensors
 class DimsLayout(Layout):
     def __init__(self, typed: TypedReduction, tensors: Tensors, out: Tensor | None, size: Any) -> None:
         super().__init__(typed, tensors, out, size)
-        shape = tensors[0].shape
+        shape, strides = self._walk(tensors)
         outputs = prod([shape[dim] for dim in typed.kept_dims])
         out_strides = [0] * len(shape)
         for place, dim in enumerate(typed.kept_dims):
             out_strides[dim] = self.strides[dim if len(self.shape) == len(shape) else place]
-        strides = [broadcast(own.shape, own.stride(), len(shape)) for own in tensors]
         kept, summed = coalesce(list(zip(shape, *strides, out_strides, strict=True)))
-        self.job = Job(kept, summed, outputs, outputs and shape.numel() // outputs, typed.is_total)
+        self.job = Job(kept, summed, outputs, outputs and prod(shape) // outputs, typed.is_total)
         self._operands = len(tensors)
         self._launches: dict[Any, tuple[Any, tuple[int, ...]]] = {}
 
@@ -34,8 +33,8 @@ class DimsLayout(Layout):
             if not self.job.outputs:
                 return
             launcher = self.typed.launcher_for(self.job.terms, self.job.outputs)
-            kind, sizes = launcher.classify(self.job, addresses)
-            known = self._launches[phases] = launcher[kind].run, sizes
+            kind, sizes = launcher.classify(self.job, self._phases(addresses))
+            known = self._launches[phases] = launcher[kind].run, self.gathers + sizes
             self.usual = self._launches.get(0)
         addresses += extras.numbers + known[1]
         known[0](addresses)
@@ -53,6 +52,7 @@ class RowsLayout:
         kept, mapping = len(typed.kept_dims), typed.reduction.mapping
         self._typed, self._size, self._later = typed, typed.sizes[0], list(enumerate(typed.sizes))[1:]
         self._serves = isinstance(mapping, Along) and typed.kept_dims == list(range(kept))
+        self._serves &= not typed.problem.term.gathers
         self._kept, self._ones = kept, (1,) * (typed.ndim - kept) * getattr(mapping, "keepdim", 0)
 
     def measure(self, tensors: Tensors) -> Geometry | None:

@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_vsum.ir import Extras, Grouped
+from cute_vsum.ir import Extras, Grouped, Problem
 from cute_vsum.launcher import GroupsLauncher, Write
+from cute_vsum.plan.accumulators import choose_accumulator
 from cute_vsum.plan.groups import GroupedSum, Labels, Order
-from cute_vsum.plan.layout import broadcast, coalesce
+from cute_vsum.plan.layout import coalesce
 from cute_vsum.plan.spec import VECTOR_BYTES
 from cute_vsum.runtime.checks import NAMES
 from cute_vsum.runtime.layout import Layout
 from cute_vsum.runtime.sorting import Request, Sorter
-from cute_vsum.runtime.typed import TypedReduction
+from cute_vsum.runtime.typed import TypedReduction, shared_launcher
 from cute_vsum.support import Tensors
 
 
@@ -24,7 +25,7 @@ class GroupsLayout(Layout):
         super().__init__(typed, tensors, out, size)
         mapping, self._operands = typed.reduction.mapping, len(typed.reduction.operands)
         assert isinstance(mapping, Grouped)
-        self.job = job_of(tensors[: self._operands], size, self.strides, *typed.dims)
+        self.job = job_of(*self._walk(tensors[: self._operands]), size, self.strides, *typed.dims)
         self._launcher = typed.launcher_for(self.job.rows[0], self.job.width)
         is_index, labels = mapping.labels == "index", tensors[self._operands]
         self._is_negated = labels.is_neg()
@@ -45,7 +46,9 @@ class GroupsLayout(Layout):
         count, given = self._operands, len(tensors)
         # A plan depends on where in a vector each operand starts.
         phases = bits % VECTOR_BYTES and tuple([own % VECTOR_BYTES for own in addresses[:count]])
-        write = self._writes.get(phases) or self._writes.setdefault(phases, self._prepare(addresses[:count]))
+        write = self._writes.get(phases) or self._writes.setdefault(
+            phases, self._prepare(self._phases(addresses))
+        )
         labels, address, order = tensors[count], addresses[count], 0
         if self._is_negated:
             address = (labels := labels.resolve_neg().contiguous()).data_ptr()
@@ -55,7 +58,7 @@ class GroupsLayout(Layout):
         elif self._order.is_sorted:
             order, address = addresses[count + 1 : given]
         addresses[count:given] = ()
-        addresses += extras.numbers
+        addresses += extras.numbers + self.gathers
         write(addresses, address, order, out.zero_ if self._zeroes else extras.before_write)
 
     def _prepare(self, addresses: list[int]) -> Write:
@@ -73,9 +76,20 @@ class GatherLayout(Layout):
         torch.index_select(rows.detach(), self.typed.dims[0], index, out=out)
 
 
-def job_of(operands: Tensors, groups: int, out_strides: Sequence[int], dim: int) -> GroupedSum:
-    shape = operands[0].shape
-    strides = [broadcast(operand.shape, operand.stride(), len(shape)) for operand in operands]
+def would_sort(
+    problem: Problem, precision: str, rows: int, width: int, groups: int, device: torch.device
+) -> bool:
+    """Tell whether a sum by an index of these sizes goes by a sort."""
+    accumulator, index = choose_accumulator(problem, precision, rows), device.index
+    launcher: Any = shared_launcher(
+        problem, accumulator, "auto", True, index if device.type == "cuda" else None
+    )
+    return not launcher.scatters(GroupedSum((rows,), (), width, groups))
+
+
+def job_of(
+    shape: Sequence[int], strides: Sequence[Sequence[int]], groups: int, out_strides: Sequence[int], dim: int
+) -> GroupedSum:
     columns = list(zip(shape, *strides, out_strides, strict=True))
     rows = columns.pop(dim)
     width = prod(axis[0] for axis in columns)

@@ -69,13 +69,15 @@ def unpacked(sort: Tensor, request: Request) -> tuple[Tensor, Tensor]:
     return sort[: request.rows], sort[request.rows :].view(torch.int32)[: entries + 1]
 
 
-def plain_sort(index: Tensor, groups: int) -> tuple[Tensor, Tensor]:
+def plain_sort(
+    index: Tensor, groups: int, negatives: str = "skipped", kept: dict[Any, Kept] | None = None
+) -> tuple[Tensor, Tensor]:
     """Return an order with nothing but the rows, and dense offsets."""
-    request, index = Request(len(index), groups), index.resolve_neg()
+    request, index = Request(len(index), groups, negatives), index.resolve_neg()
     if not (index.is_cuda and can_sort(request.rows, groups, False)):
         return _sort_with_torch(index, request)
-    sorter = Sorter(Labels(NAMES[index.dtype], index.stride(0)), request, index.get_device())
-    order, offsets = unpacked(sorter.sort(index, memory.address_of(index)), request)
+    sorter = Sorter(Labels(NAMES[index.dtype], index.stride(0), negatives), request, index.get_device())
+    order, offsets = unpacked(sorter.sort(index, memory.address_of(index), kept), request)
     return order & (2 ** row_bits(groups) - 1), offsets.clone()
 
 

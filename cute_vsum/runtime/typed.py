@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cute_vsum.cpu import CpuGroupsLauncher, CpuLauncher, Summation
 from cute_vsum.device.card import card_of
-from cute_vsum.ir import Factored, Grouped, Listed, Problem, Reduction, lower, resolved
+from cute_vsum.ir import Grouped, Listed, Problem, Reduction, lower, resolved
 from cute_vsum.launcher import GroupsLauncher, Launcher, allocator_for
 from cute_vsum.plan.accumulators import Accumulator, choose_accumulator, most_int64_terms
 from cute_vsum.plan.groups import GroupPlanner
@@ -19,6 +19,7 @@ from cute_vsum.plan.superaccumulator import LOG_MAX_TERMS
 from cute_vsum.runtime import checks, memory
 from cute_vsum.runtime.checks import DTYPES, LOG_MAX_ELEMENTS, NAMES, check_count
 
+FLOATS = "float64", "float32", "float16", "bfloat16"
 _kind_of = attrgetter("dtype", "device", "layout", "is_nested")
 
 
@@ -38,7 +39,7 @@ class TypedReduction:
         self.problem = problem = lower(reduction, types, result, negated, first.is_conj())
         # Only the override updates a tensor. It has ruled out overlaps, and torch counts the write.
         self.is_update = problem.skips_empty
-        if problem.has_initial and problem != _plain_update(problem):
+        if problem.has_initial and not can_have_initial(problem):
             raise ValueError(
                 "an initial value goes only with plain terms of its own type, with no sign pending"
             )
@@ -76,11 +77,13 @@ class TypedReduction:
         return self._launchers.setdefault(may_wrap, (launcher, most))
 
 
-def _plain_update(problem: Problem) -> Problem:
-    result = problem.result
-    return Problem(
-        (result,), Factored(), problem.epilogue, result, "known", has_initial=True, skips_empty=True
-    )
+def can_have_initial(problem: Problem) -> bool:
+    """The value that an output holds goes in as one more element of the input, of weight one."""
+    term = problem.term
+    has_signs = problem.is_negated or problem.is_conjugated or problem.are_weights_negated
+    has_plain_weights = term.weight is None or problem.operands[term.weight] in FLOATS
+    is_plain = not (term.is_transformed or term.is_selective or has_signs) and has_plain_weights
+    return is_plain and problem.operands[0] == problem.result and problem.skips_empty
 
 
 @cache

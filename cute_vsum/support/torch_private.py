@@ -4,9 +4,11 @@ One that a release of torch drops never costs the import or a plain sum. It has 
 the feature that needs it raises an error which names it.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
+from importlib import import_module
 from operator import attrgetter
 from operator import index as as_index
 from types import SimpleNamespace
@@ -188,6 +190,19 @@ def hidden_from_dynamo(function: Function) -> Function:
     except AttributeError:
         return torch.compiler.disable(function)  # type: ignore[no-any-return]
     return function
+
+
+def inductor() -> Any:
+    """Import it, with the parts that the backend uses."""
+    for part in ("config", "custom_graph_pass"):
+        import_module(f"torch._inductor.{part}")
+    return torch._inductor
+
+
+def reset_cuda_graphs() -> None:
+    """Free what Inductor has captured, as `torch.compiler.reset` does with its own backend."""
+    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+        trees.reset_cudagraph_trees()
 
 
 def has_strides_from_a_view(dtensor: Any) -> bool:

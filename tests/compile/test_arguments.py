@@ -103,9 +103,9 @@ def test_a_terms_numbers_come_before_the_epilogues(launches, kind):
     by = Groups.from_offsets(labels) if kind == "offsets" else Groups.from_index(labels, 3)
     options = {"total": {}, "rows": {"dim": 1}}.get(kind, {"by": by})
     warm(mean, (x, x), transform=lambda a, b: a * 2 + b * 3, empty=EMPTY, **options)
-    assert launches[-1][1].data[-2:] == ((2, 3), (EMPTY,))
+    assert launches[-1][1].data[3:5] == ((2, 3), (EMPTY,))
     warm(reduce_all, [x, x[1:]], transform=lambda a: a * 5)
-    assert launches[-1][1].data[-2:] == ((5,), ())
+    assert launches[-1][1].data[3:5] == ((5,), ())
 
 
 @pytest.mark.parametrize("each", [False, True])

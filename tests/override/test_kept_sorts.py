@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from cute_vsum.overriding import kept_sorts
+from cute_vsum.runtime import kept_sorts
 from tests.caches import new_sorts
 from tests.oracle import small_integers
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from cutlass import Boolean, Int64
 
 from cute_vsum.ir.dtypes import TYPES
-from cute_vsum.kernels.load import axes, vectors
+from cute_vsum.kernels.load import axes, gathers, vectors
 from cute_vsum.kernels.load.axes import Axes
 from cute_vsum.kernels.load.vectors import Addresses, Vector
 from cute_vsum.kernels.primitives import elements, memory
@@ -25,6 +25,7 @@ class Operands(NamedTuple):
     labels: Int64
     label_stride: Int64  # in bytes
     numbers: tuple[Any, ...]  # the term's
+    gathers: Any  # as in `arguments.Data`
 
 
 def describe(spec: KernelSpec, given: Arguments, labels: Int64, stride: Int64) -> tuple[Operands, Int64]:
@@ -42,6 +43,7 @@ def describe(spec: KernelSpec, given: Arguments, labels: Int64, stride: Int64) -
         labels,
         stride * TYPES[spec.labels].size,
         vectors.term_numbers(spec, given),
+        given.data.gathers,
     )
     return operands, rows
 
@@ -52,10 +54,12 @@ def column_at(operands: Operands, column: Any) -> tuple[Addresses, Int64]:
     return axes.plus(operands.addresses, offsets), output
 
 
-def read(spec: KernelSpec, operands: Operands, addresses: Addresses, present: Boolean) -> Vector:
-    return vectors.read(spec, addresses, operands.item_strides, present, True)._replace(
-        numbers=operands.numbers
-    )
+def read(spec: KernelSpec, operands: Operands, batch: list[gathers.Spot]) -> list[Vector]:
+    """The whole warp must call this."""
+    return [
+        vectors.read(spec, addresses, operands.item_strides, present, True)._replace(numbers=operands.numbers)
+        for addresses, present in gathers.followed(spec, operands.gathers, batch)
+    ]
 
 
 def load_label(spec: KernelSpec, labels: Int64, stride: Int64, position: Any, present: Boolean) -> Any:

@@ -148,10 +148,8 @@ def _read_batch(
     given, rows = job.operands, [first + Int64(load * job.slots) for load in range(spec.loads)]
     labels = [operands.load_label(spec, given.labels, given.label_stride, row, row < end) for row in rows]
     places = [axes.plus(addresses, axes.times(row, given.row_strides)) for row in rows]
-    vectors = [
-        operands.read(spec, given, place, (row < end) & (column < given.vectors))
-        for row, place in zip(rows, places, strict=True)
-    ]
+    present = [(row < end) & (column < given.vectors) for row in rows]
+    vectors = operands.read(spec, given, list(zip(places, present, strict=True)))
     cute.arch.sync_warp()  # as in `vectors.add_batch`
     named = (operands.group_of(spec, Int64(label), job.groups) for label in labels)
     groups = (where(row < end, group, -1) for row, group in zip(rows, named, strict=True))

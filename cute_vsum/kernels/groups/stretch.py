@@ -132,7 +132,7 @@ def _read_batch(spec: KernelSpec, tree: Tree, team: Team, position: Any, left: I
         step = axes.times(team.members, strides)
         for _ in range(spec.loads - 1):
             places.append(axes.plus(places[-1], step))
-    return [operands.read(spec, tree.operands, *pair) for pair in zip(places, present, strict=True)]
+    return operands.read(spec, tree.operands, list(zip(places, present, strict=True)))
 
 
 @cute.jit

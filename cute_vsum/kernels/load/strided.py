@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
-from cute_vsum.kernels.load import axes, vectors
+from cute_vsum.kernels.load import axes, gathers, vectors
 from cute_vsum.kernels.load.axes import Axes, plus, times, volume
 from cute_vsum.kernels.load.place import Place
 from cute_vsum.kernels.load.vectors import Add, Addresses, Vector
@@ -36,6 +36,7 @@ class Views(NamedTuple):
     neighbours: Divisor  # the threads of a team for rows, and of one member's turn for columns
     overlap: Addresses  # how far the last vector of a run moves back, if `spec.has_overlaps`
     log_adders: Int32
+    gathers: Any  # as in `arguments.Data`
 
 
 class Walk(NamedTuple):
@@ -73,6 +74,7 @@ def describe(spec: KernelSpec, given: Arguments) -> tuple[Grid, Views, Int64]:
         divisor_of(grid.teams if columns else tile.members),
         tuple(excess * stride for stride in item_strides if spec.has_overlaps),
         Int32(tile.log_adders),
+        given.data.gathers,
     )
     return grid, views, count
 
@@ -133,7 +135,7 @@ def _read_batch(spec: KernelSpec, walk: Walk, index: Any, end: Any) -> list[Vect
     batch = []
     for load in range(spec.loads):
         addresses = plus(straight, *axes.corrections(views.summed, index + load * members))
-        present = load * members < end - index
-        batch.append(vectors.read(spec, addresses, views.item_strides[: len(addresses)], present, True))
+        batch.append((addresses, load * members < end - index))
         straight = plus(straight, step)
-    return batch
+    strides, batch = views.item_strides[: len(straight)], gathers.followed(spec, views.gathers, batch)
+    return [vectors.read(spec, addresses, strides, present, True) for addresses, present in batch]

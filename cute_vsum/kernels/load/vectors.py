@@ -29,16 +29,26 @@ Add = Callable[[KernelSpec, Any, list[Vector]], Any]
 def read(
     spec: KernelSpec, addresses: Addresses, item_strides: Sequence[Any], present: Boolean, streaming: bool
 ) -> Vector:
-    loads = []
+    loads: list[list[Words]] = []
+    term = spec.problem.term
+    gathered = {operand for gather in term.gathers for operand in gather.operands}  # their rows come again
     operands = zip(spec.readers, spec.operand_bytes, addresses, item_strides, strict=True)
-    for reader, size, address, stride in operands:
-        if reader == "scalars":
+    for position, (reader, size, address, stride) in enumerate(operands):
+        if position in term.indices:
+            loads.append([])
+        elif reader == "scalars":
             places = [address + item * stride for item in range(spec.items)]
             loads.append([memory.load_words(place, size, present, False) for place in places])
         elif reader == "same" or spec.items == 1:  # not streamed: other threads want the rest of the line
             loads.append([memory.load_words(address, size, present, False)])
         else:
-            loads.append([memory.load_words(address, size * spec.items, present, streaming)])
+            loads.append(
+                [
+                    memory.load_words(
+                        address, size * spec.items, present, streaming and position not in gathered
+                    )
+                ]
+            )
     return Vector(present, tuple(loads))
 
 
@@ -55,6 +65,8 @@ def term_numbers(spec: KernelSpec, given: Arguments) -> tuple[Any, ...]:
 
 def items_of(spec: KernelSpec, vector: Vector, operand: int) -> list[list[Any]]:
     """Return the scalars of each item: one, or a complex number's two."""
+    if operand in spec.problem.term.indices:
+        return [[]] * spec.items
     element = TYPES[spec.problem.operands[operand]]
     parts = element.size // TYPES[element.scalar].size
     count = parts * (spec.items if spec.readers[operand] == "vector" else 1)
