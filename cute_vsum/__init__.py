@@ -2,10 +2,11 @@
 
 from cute_vsum.api import Groups, clip_grad_norm_, logsumexp, mean, norm, reduce, reduce_all, std, var
 from cute_vsum.exact_sum import ExactSum
+from cute_vsum.inductor import backend
 from cute_vsum.overriding import override
 
 __all__ = [
-    "ExactSum", "Groups", "clip_grad_norm_", "logsumexp", "mean", "norm", "override", "reduce", "reduce_all",
-    "std", "var",
+    "ExactSum", "Groups", "backend", "clip_grad_norm_", "logsumexp", "mean", "norm", "override", "reduce",
+    "reduce_all", "std", "var",
 ]  # fmt: skip
 __version__ = "0.2.0"

@@ -32,6 +32,17 @@ def graph_sage(device: torch.device, has_hubs: bool = False, is_redrawn: bool = 
     return Network(module, loss)
 
 
+def graph_network(name: str, has_hubs: bool, device: torch.device) -> Network:
+    """One of PyG's models. Adding self loops would break a compiled graph."""
+    import torch_geometric.nn
+
+    features, edges, classes = _graph(device, has_hubs)
+    options: dict[str, Any] = {} if name == "GraphSAGE" else {"add_self_loops": False}
+    options |= {"heads": 4} if name == "GAT" else {}
+    module = getattr(torch_geometric.nn, name)(GRAPH_WIDTH, GRAPH_WIDTH, GRAPH_LAYERS, **options).to(device)
+    return Network(module, lambda: nn.functional.cross_entropy(module(features, edges), classes))
+
+
 def message_passing(device: torch.device) -> Network:
     """A graph network as it is written without a library."""
     features, (senders, receivers), classes = _graph(device, has_hubs=False)

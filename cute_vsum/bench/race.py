@@ -46,8 +46,11 @@ class Race:
             row = {"case": self.name, "bytes": size, "protocol": protocol}
             times = floor.keep_fastest(self.measure(protocol, repeats))
             weighed = [name for name in self.calls if self.weighs_memory and name in times]
-            peaks = {name: timing.peak_bytes(self.calls[name]) for name in weighed}
+            peaks = {name: self.weigh(name) for name in weighed}
             yield row | {"microseconds": times} | ({"peak_bytes": peaks} if peaks else {})
+
+    def weigh(self, name: str) -> int:
+        return timing.peak_bytes(self.calls[name])
 
     def measure(self, protocol: str, repeats: int) -> dict[str, float]:
         return timing.measure(self.calls, protocol, self.inputs[0], repeats, self.may_wait)

@@ -20,8 +20,8 @@ from cute_vsum.support import torch_private
 from tests.processes import ROOT, run_python
 
 LAYERS = [
-    "__main__", "bench", "leaderboard", "overriding", "api", "exact_sum", "distributed", "ops", "runtime",
-    "cpu", "launcher", "device", "jit", "kernels", "plan", "ir", "support",
+    "__main__", "bench", "leaderboard", "inductor", "overriding", "api", "exact_sum", "distributed", "ops",
+    "runtime", "cpu", "launcher", "device", "jit", "kernels", "plan", "ir", "support",
 ]  # fmt: skip
 
 
@@ -40,7 +40,7 @@ def imports():
 
 
 def test_public_names():
-    names = "ExactSum Groups clip_grad_norm_ logsumexp mean norm override reduce reduce_all std var"
+    names = "ExactSum Groups backend clip_grad_norm_ logsumexp mean norm override reduce reduce_all std var"
     assert cute_vsum.__all__ == names.split()
 
 
@@ -77,7 +77,9 @@ def test_one_operator_serves_every_sum():
     names = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("cute_vsum::")}
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     with_kernels = {name for name in names if not has_kernel(name, "CompositeImplicitAutograd")}
-    assert with_kernels == {"cute_vsum::reduction", "cute_vsum::sort_index", "cute_vsum::round_state"}
+    assert {name.removeprefix("cute_vsum::") for name in with_kernels} == {
+        "reduction", "reduction.into", "sort_index", "sort_index.wrapped", "round_state"
+    }  # fmt: skip
     assert sources_with(r"\.define\(|custom_op\(") == ["ops/adapters.py", "ops/registration.py"]
     assert {name for name in imports()["cute_vsum.ops.adapters"] if ".runtime" in name} == {
         "cute_vsum.runtime.checks"

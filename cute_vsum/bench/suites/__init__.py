@@ -4,7 +4,17 @@ from collections.abc import Callable, Iterator
 
 from cute_vsum.bench.race import Race
 from cute_vsum.bench.setting import Setting
-from cute_vsum.bench.suites import clipping, dimensions, functions, groups, host, models, terms, totals
+from cute_vsum.bench.suites import (
+    clipping,
+    compiled,
+    dimensions,
+    functions,
+    groups,
+    host,
+    models,
+    terms,
+    totals,
+)
 
 SUITES: dict[str, Callable[[Setting], Iterator[Race]]] = {
     suite.__name__: suite
@@ -12,6 +22,7 @@ SUITES: dict[str, Callable[[Setting], Iterator[Race]]] = {
         totals.main, host.host, totals.strategies, totals.dtypes, totals.views, totals.exact, dimensions.dims,
         dimensions.shapes, dimensions.hostile, dimensions.cpu, terms.terms, functions.functions,
         functions.statistics, terms.norms, clipping.clipping, groups.index, groups.sizes, groups.changes,
-        groups.offsets, models.models, models.small, totals.sweep,
+        groups.offsets, models.models, models.small, compiled.gathers, compiled.backend,
+        totals.sweep,
     )
 }  # fmt: skip

@@ -51,6 +51,10 @@ class StepRace(Race):
 
     contexts: dict[str, Context] = field(default_factory=dict)
 
+    def weigh(self, name: str) -> int:
+        with self.contexts[name]():
+            return super().weigh(name)
+
     def measure(self, protocol: str, repeats: int) -> dict[str, float]:
         samples: dict[str, list[float]] = {name: [] for name in self.calls}
         for _ in range(min(repeats, MOST_REPEATS)):
@@ -62,15 +66,15 @@ class StepRace(Race):
 
 def models(setting: Setting) -> Iterator[Race]:
     """A step is forward, backward, clipping and AdamW. The bytes are those of the parameters."""
-    return _races(MODELS, setting, _training_race)
+    return races_of(MODELS, setting, _training_race)
 
 
 def small(setting: Setting) -> Iterator[Race]:
     """Forward and backward of models whose time is the host's."""
-    return _races(SMALL_MODELS, setting, _small_race)
+    return races_of(SMALL_MODELS, setting, _small_race)
 
 
-def _races(
+def races_of(
     chosen: dict[str, Model], setting: Setting, race_of: Callable[[str, Model, Network], Race]
 ) -> Iterator[Race]:
     for name, model in chosen.items():
@@ -80,8 +84,6 @@ def _races(
         with _tf32():
             network = model.build(setting.device)
             race = race_of(name, model, network)
-            if model.is_repeatable and setting.device.type == "cuda":
-                _check_same_bits(name, network)
             yield race
 
 
@@ -96,6 +98,8 @@ def _training_race(name: str, model: Model, network: Network) -> Race:
         optimizer.step()
         return torch.stack([loss.detach(), norm])
 
+    if model.is_repeatable and parameters[0].is_cuda:
+        check_same_bits(name, network, _switched_on)
     others = {"exact": partial(_switched_on, precision="exact")} if model.is_repeatable else {}
     return _race(name, parameters, step, others)
 
@@ -108,7 +112,9 @@ def _small_race(name: str, _: Model, network: Network) -> Race:
         return torch.stack([loss.detach(), gradients[0].norm()])
 
     unrepeatable = partial(_switched_on, only="unrepeatable")
-    return _race(name, parameters, step, {"unrepeatable": unrepeatable, "deterministic": _deterministic})
+    if parameters[0].is_cuda:
+        check_same_bits(name, network, unrepeatable)
+    return _race(name, parameters, step, {"unrepeatable": unrepeatable, "deterministic": deterministic})
 
 
 def _race(
@@ -126,9 +132,9 @@ def _race(
     return race
 
 
-def _check_same_bits(name: str, network: Network) -> None:
+def check_same_bits(name: str, network: Network, context: Context) -> None:
     def run() -> Tensor:
-        with _switched_on():
+        with context():
             loss = network.loss()
             gradients = torch.autograd.grad(loss, list(network.module.parameters()))
         return torch.cat([part.detach().flatten() for part in (loss, *gradients)]).view(torch.int32)
@@ -149,7 +155,7 @@ def _switched_on(**options: Any) -> Iterator[None]:
 
 
 @contextmanager
-def _deterministic() -> Iterator[None]:
+def deterministic() -> Iterator[None]:
     """Torch's deterministic mode at its fastest."""
     settings: Any = torch.utils.deterministic
     settings.fill_uninitialized_memory = False

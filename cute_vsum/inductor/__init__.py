@@ -1,0 +1,41 @@
+"""The backend for torch.compile: Inductor, with one pass of ours over its forward and backward graphs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from cute_vsum.ir import describe
+from cute_vsum.support import torch_private
+
+LATE_PASS = "post_grad_custom_post_pass"
+
+
+def backend(
+    graph: torch.fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Any:
+    """Compile as Inductor does, but with our sums by index, which repeat to the bit.
+
+    Use it as `torch.compile(model, backend=cute_vsum.backend)`, or by the name "cute_vsum". `mode` and
+    `options` are Inductor's. The one further option is "precision", as in `reduce`. With "exact", dense sums
+    become ours too.
+    """
+    from cute_vsum.inductor.sums import SumsPass  # which imports the compiler
+
+    inductor = torch_private.inductor()
+    patches = {name.replace("-", "_"): value for name, value in (options or {}).items()}
+    precision = describe(precision=patches.pop("precision", "high")).precision
+    patches = inductor.list_mode_options(mode or "default") | patches
+    for name in patches.keys() - inductor.list_options():
+        raise ValueError(f"{name!r} is no option of Inductor's, and ours is 'precision'")
+    given = patches.get(LATE_PASS, getattr(inductor.config, LATE_PASS))
+    return inductor.compile(
+        graph, list(example_inputs), patches | {LATE_PASS: SumsPass.after(given, precision)}
+    )
+
+
+backend.reset = torch_private.reset_cuda_graphs  # type: ignore[attr-defined]

@@ -1,0 +1,248 @@
+"""The compile backend against eager torch. Small integers make both exact."""
+
+import re
+import tomllib
+from collections import Counter
+from importlib import metadata
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import cute_vsum
+from cute_vsum.inductor import scatters, sums
+from cute_vsum.runtime import kept_sorts
+from tests.oracle import small_integers
+from tests.processes import ROOT
+
+NODES, EDGES, WIDTH = 7, 30, 16
+
+
+def inputs_on(device, nodes=NODES, edges=EDGES, dtype=torch.float32):
+    torch.manual_seed(0)
+    x, e = (
+        small_integers(rows, WIDTH).clamp(-4, 4).to(device, dtype).requires_grad_() for rows in (nodes, edges)
+    )
+    return x, e, torch.randint(nodes, (2, edges)).to(device)
+
+
+def step(function, x, e, edges):
+    result = function(x, e, edges)
+    upstream = torch.arange(result.numel(), device=x.device).view(result.shape) % 3
+    return result.detach(), torch.autograd.grad(
+        result, (x, e), upstream.to(result.dtype), materialize_grads=True
+    )
+
+
+def spread(index, like):
+    return index.view(-1, *[1] * (like.dim() - 1)).expand_as(like)
+
+
+def added(messages, edges, x):
+    return x.new_zeros(len(x), *messages.shape[1:]).scatter_add_(0, spread(edges[1], messages), messages)
+
+
+class Leftovers:
+    """The sums by index that our pass leaves to Inductor."""
+
+    def __init__(self, monkeypatch):
+        self.nodes, run = [], sums.replace_sums
+
+        def run_and_look(graph, *options):
+            run(graph, *options)
+            self.nodes += [node for node in graph.nodes if scatters.is_sum_by_index(node)]
+
+        monkeypatch.setattr(sums, "replace_sums", run_and_look)
+
+
+def calls_of(function, *arguments):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        function(*arguments)
+    return Counter(event.name for event in profile.events())
+
+
+# Each with what the log must say of its forward sum.
+CASES = {
+    "gather": (lambda x, e, i: added(x.index_select(0, i[0]), i, x), "the gather of \\w+$"),
+    "weights": (lambda x, e, i: added(e[:, :1] * x[i[0]], i, x), "the gather of \\w+, its weights$"),
+    "heads": (
+        lambda x, e, i: added(x.view(-1, 2, 8)[i[0]] * e[:, :2, None], i, x),
+        "the gather of \\w+, its weights$",
+    ),
+    "two gathers": (lambda x, e, i: added(x[i[0]] * x[i[1]], i, x), "gather .* gather .* its weights$"),
+    "pointwise": (
+        lambda x, e, i: added(torch.where(e > 0, (x[i[0]] + e).relu() * 2, x[i[1] - len(x)] ** 2), i, x),
+        "the gather of .*a pointwise term$",
+    ),
+    "target": (
+        lambda x, e, i: x.index_add(0, i[1], x[i[0]] * e[:, :1]),
+        "gather .* its weights, its target$",
+    ),
+    "pointwise and target": (lambda x, e, i: x.index_add(0, i[1], x[i[0]] - e, alpha=2), "a pointwise term$"),
+    "product": (lambda x, e, i: (x * 2).index_add(0, i[1], e * e[:, 2:3]), "with its weights, its target$"),
+    "columns": (
+        lambda x, e, i: x.T.index_add(1, i[1].int(), x.T[:, i[0]]),
+        "the gather of \\w+, its target$",
+    ),
+    "negative": (lambda x, e, i: x.index_put((i[1] - 3,), x[i[0] - 5], accumulate=True), "the gather of"),
+    "two indices": (
+        lambda x, e, i: (
+            x.view(-1, 2, 8).transpose(0, 1).index_put((i[0] % 2, i[1] - 3), e[:, :8], accumulate=True)
+        ),
+        "its target$",
+    ),
+    "apart": (lambda x, e, i: x.view(-1, 2, 8)[i[0].view(5, 6), :, i[1, :6] - 2] * e[0, :2], None),
+    "broadcast values": (lambda x, e, i: x.index_put((i.T,), e[0], accumulate=True), "its target$"),
+    "each element": (
+        lambda x, e, i: x.scatter_add(0, (e.detach().long() % len(x))[:9, :5], e[:9, :5]),
+        "its target$",
+    ),
+    "batched": (
+        lambda x, e, i: x.view(-1, 2, 8).gather(0, i.T[:, :, None].expand(-1, -1, 8)) * e.view(-1, 2, 8),
+        None,
+    ),
+    "embedding": (lambda x, e, i: F.embedding(i, x, padding_idx=2) * e, None),
+    "mean": (
+        lambda x, e, i: torch.zeros_like(x).scatter_reduce(
+            0, spread(i[1], e), x[i[0]], "mean", include_self=False
+        ),
+        "with the gather of \\w+$",
+    ),
+    "mean with self": (lambda x, e, i: x.scatter_reduce(0, spread(i[1], e), e, "mean"), "its target$"),
+    "replacing": (
+        lambda x, e, i: x.scatter_reduce(0, spread(i[1] % 3, e), e, "sum", include_self=False),
+        "its target$",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_form_becomes_ours(compiled, device, caplog, monkeypatch, name):
+    (function, said), given, left = CASES[name], inputs_on(device), Leftovers(monkeypatch)
+    torch.testing.assert_close(step(compiled(function), *given), step(function, *given), rtol=1e-6, atol=1e-5)
+    assert left.nodes == []
+    assert said is None or re.search(said, caplog.messages[0].removesuffix(", a shared sort")), (
+        caplog.messages
+    )
+
+
+@pytest.mark.parametrize("name", ["target", "two indices", "batched", "embedding", "mean"])
+def test_one_graph_serves_every_size(compiled, device, name):
+    function = CASES[name][0]
+    own = compiled(function, dynamic=True)
+    for number, sizes in enumerate(((7, 30), (11, 500))):
+        given = inputs_on(device, *sizes)
+        with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
+            torch.testing.assert_close(step(own, *given), step(function, *given), rtol=1e-6, atol=1e-4)
+
+
+def test_a_gather_reads_the_values_from_before_a_change(compiled, device):
+    def function(x, total, edges):
+        messages = x[edges[0]]
+        x.mul_(10)
+        total.index_add_(0, edges[1], messages)
+        return x.index_add_(0, edges[1], x[edges[0]]) + 1
+
+    x, _, edges = inputs_on(device)
+    own, plain = ([x.detach().clone(), torch.ones_like(x), edges] for _ in range(2))
+    assert torch.equal(compiled(function)(*own), function(*plain))
+    assert all(map(torch.equal, own, plain))
+
+
+def test_a_target_is_updated_in_place(compiled, device):
+    own, (x, e, edges) = compiled(lambda x, e, index: x.index_add_(0, index, e)), inputs_on(device)
+    with torch.no_grad():
+        expected = x.index_add(0, edges[0], e)
+        _, (code,) = torch._inductor.utils.run_and_get_code(own, x, e, edges[0])
+    assert torch.equal(x, expected)
+    assert not re.search(r"= empty_strided_\w+\(", code.partition("def call")[2])
+
+
+def test_narrow_sums_are_rounded_once(compiled, device):
+    ones, index = (
+        torch.ones(3000, dtype=torch.bfloat16, device=device),
+        torch.zeros(3000, dtype=torch.int64, device=device),
+    )
+    assert compiled(lambda x: x[:1].index_put((index,), x, accumulate=True))(ones).item() == 3008
+
+
+def test_exact_takes_dense_sums_too_and_has_its_own_cached_code(compiled, device):
+    def function(x, index):
+        return x.sum(), x.view(1, 3).mean(1, keepdim=True), x.new_zeros(1).index_add(0, index, x * x.abs())
+
+    x, index = (
+        torch.tensor([2.0**60, 3, -(2.0**60)], device=device),
+        torch.zeros(3, dtype=torch.int64, device=device),
+    )
+    with torch._inductor.config.patch(fx_graph_cache=True):
+        assert compiled(function)(x, index)[0].item() in (0, 3)
+        assert [own.tolist() for own in compiled(function, options={"precision": "exact"})(x, index)] == [
+            3,
+            [[1]],
+            [9],
+        ]
+
+
+def test_the_cache_key_has_our_version_and_options(monkeypatch):
+    keys = [sums.SumsPass("high").uuid(), sums.SumsPass("exact").uuid()]
+    monkeypatch.setattr(cute_vsum, "__version__", "99")
+    assert len({*keys, sums.SumsPass("high").uuid()} - {None}) == 3
+    assert sums.SumsPass("high", lambda graph: None).uuid() is None
+
+
+def test_an_index_is_sorted_once_in_a_graph_and_its_changes_are_seen(compiled, device, monkeypatch):
+    def layers(x, e, edges):
+        for _ in range(3):
+            x = added(x[edges[0]], edges, x).clamp(-3, 3) + 0.5
+        return x
+
+    monkeypatch.setattr(kept_sorts, "LEAST_KEPT_ROWS", 0)
+    own, given = compiled(layers), inputs_on(device)
+    step(own, *given)
+    assert calls_of(step, own, *given)["cute_vsum::sort_index"] == 2  # forward and backward
+    given[2].data[:, :9] = 1
+    torch.testing.assert_close(step(own, *given), step(layers, *given), rtol=0, atol=0)
+
+
+def test_a_users_pass_and_options_still_apply(compiled, device):
+    seen, function, given = [], CASES["gather"][0], inputs_on(device)
+
+    def look(graph):
+        seen.append(sum(map(scatters.is_sum_by_index, graph.nodes)))
+
+    step(compiled(function, options={"post_grad_custom_post_pass": look, "size-asserts": False}), *given)
+    assert seen == [1, 1]
+    with pytest.raises(Exception, match="'precise' is no option"):
+        compiled(function, options={"precise": True})(*given)
+
+
+def test_what_is_left_is_logged(compiled, device, caplog, monkeypatch):
+    def function(x, index):
+        return x.index_add(0, index, x), x.long().index_add(0, index, x.long())
+
+    monkeypatch.setattr(sums, "DEVICES", ("cuda",))  # as users have it
+    x = torch.ones(4, device=device)
+    compiled(function)(x, x.long())
+    first, second = caplog.messages
+    assert first.endswith("it is on cpu") if x.is_cpu else "is ours" in first
+    assert second.endswith("it is on cpu" if x.is_cpu else "its type is torch.int64")
+
+
+def test_it_has_a_name():
+    points = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
+    point = metadata.EntryPoint("cute_vsum", points["torch_dynamo_backends"]["cute_vsum"], "")
+    assert point.load() is cute_vsum.backend
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", [torch.device("cuda")])
+def test_cuda_graphs(compiled, device):
+    def function(x, e, edges):
+        return CASES["target"][0](CASES["weights"][0](x, e, edges).clamp(-2, 2), e, edges)
+
+    own, given = compiled(function, mode="reduce-overhead"), inputs_on(device, 5000, 2**18)
+    for turn in range(4):
+        given[2][:, turn] = turn
+        torch.compiler.cudagraph_mark_step_begin()
+        torch.testing.assert_close(step(own, *given), step(function, *given), rtol=0, atol=0)
+    assert torch._inductor.cudagraph_trees.get_manager(0).roots
