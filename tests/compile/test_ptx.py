@@ -6,13 +6,14 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from cute_vsum import jit
+from cute_vsum import Groups, jit, reduce
 from cute_vsum.ir.epilogues import MEAN, ROOT, UNROUNDED
 from cute_vsum.ir.functions import FUNCTIONS
 from cute_vsum.plan.sort import plan_sort
 from cute_vsum.plan.spec import KernelSpec
 from tests.cards import CARDS
 from tests.extensions import LOG, extended
+from tests.fake_gpu import fake_gpu
 from tests.families import FAMILIES, GROUP_FAMILIES, HEAVY, HEAVY_FAMILIES, LONG
 from tests.oracle import DTYPES
 from tests.plans import meta, plan_of, planner_for
@@ -104,6 +105,18 @@ def test_no_step_of_a_formula_can_be_fused(ptx_of, precision):
     ptx = ptx_of(plan_of(x, others=[x, x], **options).steps[0].spec)
     found = set(re.findall(r"(?:mul|sub|div|sqrt|fma)[.\w]*\.f32", ptx))
     assert found - {"sub.rn.f32"} == {"mul.rn.f32", "div.rn.f32", "sqrt.rn.f32"}
+
+
+@pytest.mark.parametrize("width", [3, 64, 128])
+def test_gathers_and_their_gradients(ptx_of, width):
+    specs, index = set(), torch.zeros(2**14, dtype=torch.int64)
+    leaves = [torch.empty(shape, requires_grad=True) for shape in ((2**10, width), (2**14, 1))]
+    with fake_gpu(lambda spec: specs.add(spec) or Mock()):
+        found = reduce(leaves[0], weights=leaves[1], by=Groups.from_index(index, 2**10, rows=index.int()))
+        torch.autograd.grad(found, leaves, torch.empty_like(found))
+    gathered = [spec for spec in specs if spec.problem.term.gathers]
+    assert len(gathered) == 3
+    assert all(has_wide_loads(ptx_of(spec)) == (width > 3) for spec in gathered)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -127,6 +127,18 @@ def test_a_table_in_two_rounds(dtype, powers, has_infinity, monkeypatch, request
         assert planner.passes(job)[0].rounds == 2
 
 
+@pytest.mark.parametrize("columns", [(3,), (2, 32), (132,)], ids=str)
+def test_gathered_groups_and_their_gradients(columns):
+    x = small_integers(300, *columns).float().cuda().requires_grad_()
+    weights = small_integers(5000, *columns[:-1], 1).float().cuda().requires_grad_()
+    index, rows = torch.randint(-1, 70, (5000,)).cuda(), torch.randint(-300, 300, (5000,)).cuda()
+    index[::2] = rows[::3] = 1  # hubs
+    found = reduce(x, weights=weights, by=Groups.from_index(index, 70, rows=rows))
+    expected = x.new_zeros(71, *columns).index_put((index,), x[rows] * weights, accumulate=True)[:70]
+    assert torch.equal(found, expected)
+    assert all(map(torch.equal, *(torch.autograd.grad(own.sum(), (x, weights)) for own in (found, expected))))
+
+
 def test_a_kept_sort_is_refreshed(launched):
     x, index = torch.ones(3000, 16).cuda(), torch.zeros(3000, dtype=torch.int32).cuda()
     by = Groups.from_index(index, 700)

@@ -6,6 +6,7 @@ import torch
 from cute_vsum import Groups, mean, reduce
 from cute_vsum.bench.timing import peak_bytes
 from cute_vsum.plan import groups, sort
+from cute_vsum.ir.terms import BAD_ROW
 from cute_vsum.plan.groups import BAD_INDEX, BAD_OFFSETS
 from tests.oracle import PRECISIONS, small_integers
 from tests.processes import finish, start_python
@@ -111,6 +112,8 @@ reduce(torch.ones(3, {}, device="cuda"), by=Groups.{}).cpu()
     cases = [
         (BAD_INDEX, [0, 2, 1], 1, "from_index(labels, 2)"),
         (BAD_INDEX, [0, 2**40, 1], 32, "from_index(labels, 2)"),
+        (BAD_ROW, [0, 3, 1], 1, "from_index(labels % 2, 2, rows=labels)"),
+        (BAD_ROW, [0, -(2**40), 1], 32, "from_index(labels % 2, 2, rows=labels)"),
         (BAD_OFFSETS, [0, 2, 1], 1, "from_offsets(labels)"),
         (BAD_OFFSETS, [0, 2**32 + 1], 32, "from_offsets(labels)"),
     ]
