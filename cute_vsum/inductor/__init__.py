@@ -1,4 +1,4 @@
-"""The backend for torch.compile: Inductor, with one pass of ours over its forward and backward graphs."""
+"""The backend for torch.compile: Inductor, with a pass of ours over its forward and backward graphs."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,8 +7,6 @@ import torch
 
 from cute_vsum.ir import describe
 from cute_vsum.support import torch_private
-
-LATE_PASS = "post_grad_custom_post_pass"
 
 
 def backend(
@@ -24,7 +22,7 @@ def backend(
     `options` are Inductor's. The one further option is "precision", as in `reduce`. With "exact", dense sums
     become ours too.
     """
-    from cute_vsum.inductor.sums import SumsPass  # which imports the compiler
+    from cute_vsum.inductor.sums import with_passes  # which imports the compiler
 
     inductor = torch_private.inductor()
     patches = {name.replace("-", "_"): value for name, value in (options or {}).items()}
@@ -32,10 +30,7 @@ def backend(
     patches = inductor.list_mode_options(mode or "default") | patches
     for name in patches.keys() - inductor.list_options():
         raise ValueError(f"{name!r} is no option of Inductor's, and ours is 'precision'")
-    given = patches.get(LATE_PASS, getattr(inductor.config, LATE_PASS))
-    return inductor.compile(
-        graph, list(example_inputs), patches | {LATE_PASS: SumsPass.after(given, precision)}
-    )
+    return inductor.compile(graph, list(example_inputs), with_passes(patches, precision))
 
 
 backend.reset = torch_private.reset_cuda_graphs  # type: ignore[attr-defined]

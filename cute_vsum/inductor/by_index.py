@@ -11,10 +11,11 @@ from torch.fx import Node
 from cute_vsum.inductor import calls
 from cute_vsum.inductor.calls import Call
 from cute_vsum.inductor.fusion import Fusion, Read, Term
-from cute_vsum.inductor.nodes import RESHAPES, Builder, aten, is_view, len_of, name_of, value
+from cute_vsum.inductor.nodes import Builder, aten, is_view, is_zero, len_of, value
 from cute_vsum.inductor.scatters import Rows
 from cute_vsum.ir import INPUT, MEAN, ROUND, Grouped
 from cute_vsum.ir.reduction import assembled
+from cute_vsum.plan.groups import MOST_SCATTERED_COLUMNS
 from cute_vsum.plan.sort import can_sort, prefers_sparse
 from cute_vsum.runtime.checks import NAMES
 from cute_vsum.runtime.groups import would_sort
@@ -34,7 +35,7 @@ class SumsByIndex:
         """Return the updated target, and what was fused."""
         build, dtype, term = self._build, value(rows.target).dtype, self._term(rows)
         # A mean counts the zeros of a target that it includes.
-        is_update = not _is_zero(rows.target) or (rows.is_mean and rows.includes_self)
+        is_update = not is_zero(rows.target) or (rows.is_mean and rows.includes_self)
         call, is_added_later = self._call(rows, term, is_update, dtype), False
         if call.problem.has_initial and not can_have_initial(call.problem):
             has_gather = any(read.by is not None for read in term.inputs)
@@ -53,6 +54,10 @@ class SumsByIndex:
     def _term(self, rows: Rows) -> Term:
         """A mean would divide by weights, and an exact product of float64 is refused."""
         fusion = Fusion(self._build, rows.source, rows.dim)
+        if (
+            _width(rows) <= MOST_SCATTERED_COLUMNS
+        ):  # atomics cost more than these bytes, and more for a product
+            return fusion.term(takes_weights=False, takes_steps=False)
         term = fusion.term(takes_weights=not rows.is_mean)
         is_wide = any(value(read.node).dtype is torch.float64 for read in term.reads)
         return fusion.term(takes_weights=False) if is_wide and self._precision == "exact" else term
@@ -78,22 +83,21 @@ class SumsByIndex:
         is_kept = _is_input(rows.by) and count >= LEAST_KEPT_ROWS and not prefers_sparse(count, size)
         if not ((self._uses[key] > 1 or is_kept) and can_sort(count, size, False)):
             return []
-        width = prod(map(example_size, value(rows.source).shape)) // max(count, 1)
-        if not would_sort(call.problem, self._precision, count, width, size, value(rows.by).device):
+        if not would_sort(call.problem, self._precision, count, _width(rows), size, value(rows.by).device):
             return []
         if key not in self._sorts:
             self._sorts[key] = calls.sort(self._build, rows.by, call.size, is_kept)
         return self._sorts[key]
 
 
+def _width(rows: Rows) -> int:
+    return prod(
+        example_size(extent) for dim, extent in enumerate(value(rows.source).shape) if dim != rows.dim
+    )
+
+
 def _sort_key(rows: Rows) -> tuple[Node, str]:
     return rows.by, str(value(rows.target).shape[rows.dim])
-
-
-def _is_zero(node: Node) -> bool:
-    if name_of(node) in RESHAPES | {"clone", "convert_element_type"}:
-        return _is_zero(node.all_input_nodes[0])
-    return name_of(node) == "full" and bool(node.args[1] == 0)
 
 
 def _is_input(node: Node) -> bool:

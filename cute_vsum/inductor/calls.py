@@ -34,8 +34,7 @@ class Call(NamedTuple):
 
 def new_sum(build: Builder, call: Call) -> Node:
     reduction, tensors, numbers, size = call
-    results = build.call(ours.reduction.default, encode(reduction), tensors, [], list(numbers), size)
-    return build.call(operator.getitem, results, 0)
+    return build.call(ours.reduction.final, encode(reduction), tensors, list(numbers), size)
 
 
 def update(build: Builder, call: Call, target: Node) -> Node:

@@ -1,5 +1,6 @@
 """Finds how much of what computes a sum's terms can run inside the sum."""
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -11,12 +12,14 @@ from cute_vsum.ir.functions import FUNCTIONS
 from cute_vsum.ops.tracing import UserTape
 from cute_vsum.runtime.checks import LABEL_TYPES
 from cute_vsum.runtime.typed import FLOATS
+from cute_vsum.support.torch_private import example_size
 
 MOST_INPUTS, MOST_STEPS = 8, 32
 REAL_TYPES = frozenset((torch.bool, *(getattr(torch, name) for name in FLOATS)))
 # Like Inductor's own kernels, ours skip the roundings in between.
 COPIES = frozenset(("convert_element_type", "clone", "alias", "expand", "reshape", "view"))
 ARITHMETIC = frozenset((*FUNCTIONS, *tracing.COMPOSITES, "relu")) - {"floor_divide"}
+GATHERS = frozenset(("index", "_unsafe_index", "gather", "embedding"))
 LOGIC = {f"bitwise_{name}": f"logical_{name}" for name in ("and", "or", "xor", "not")}
 
 
@@ -47,13 +50,15 @@ class Fusion:
         self._build, self._source, self._dim, self._like = build, source, dim, value(source)
         self._reaches: dict[Node, bool] = {}
 
-    def term(self, takes_weights: bool) -> Term:
+    def term(self, takes_weights: bool, takes_steps: bool = True) -> Term:
         top = self._without_copies(self._source)
         if gather := self._gather(top):
             return Term([gather])
         if name_of(top) == "mul" and self._is_step(top) and takes_weights and (product := self._product(top)):
             return product
-        return (self._reaches_a_gather(top) and self._formula(top)) or Term([Read(self._source)])
+        return (takes_steps and self._reaches_a_gather(top) and self._formula(top)) or Term(
+            [Read(self._source)]
+        )
 
     def _product(self, node: Node) -> Term | None:
         factors = [self._without_copies(own) for own in node.args if isinstance(own, Node)]
@@ -144,7 +149,7 @@ class Fusion:
     def _gather(self, node: Node) -> Read | None:
         """Return the operand and the index, if a node takes whole rows along the sum's dimension."""
         name, dim = name_of(node), self._dim
-        if name not in ("index", "_unsafe_index", "gather", "embedding") or not self._is_whole(node):
+        if name not in GATHERS or not self._is_whole(node):
             return None
         rows, *others = node.all_input_nodes
         if len(others) != 1 or not self._is_real(value(rows)) or value(rows).dim() != self._like.dim():
@@ -166,6 +171,28 @@ class Fusion:
         return (
             Read(rows, self._build.vector(index, 0)) if places == [dim] and value(index).dim() == 1 else None
         )
+
+
+def gathered_terms(source: Any) -> list[Node]:
+    """Return the gathers of a sum's terms that outgrow their operands, and the steps after them."""
+
+    @cache
+    def behind(node: Node, depth: int) -> dict[Node, None]:
+        name, own = name_of(node), value(node)
+        if (
+            not isinstance(own, torch.Tensor)
+            or not is_same(own.shape, value(source).shape)
+            or depth > MOST_STEPS
+        ):
+            return {}
+        if name in GATHERS:
+            is_larger = example_size(own.numel()) > example_size(value(node.all_input_nodes[0]).numel())
+            return {node: None} if is_larger else {}
+        is_step = name in ARITHMETIC or name in LOGIC or name in COPIES
+        found = {step: None for given in node.all_input_nodes * is_step for step in behind(given, depth + 1)}
+        return found and {**found, node: None}
+
+    return list(behind(source, 0))
 
 
 class GraphTape(UserTape):

@@ -42,6 +42,12 @@ def is_view(node: Node) -> bool:
     return getattr(maker.target, "is_view", False)
 
 
+def is_zero(node: Node) -> bool:
+    if name_of(node) in RESHAPES | {"clone", "convert_element_type"}:
+        return is_zero(node.all_input_nodes[0])
+    return name_of(node) == "full" and bool(node.args[1] == 0)
+
+
 def is_same(first: Sequence[Any], second: Sequence[Any]) -> bool:
     """Compare sizes with no guard: those that could differ do."""
     return len(first) == len(second) and all(map(statically_known_true, map(operator.eq, first, second)))
@@ -118,6 +124,7 @@ class Builder:
         return self._first_like(index)
 
     def _first_like(self, node: Node) -> Node:
+        """Return the first node that was asked about, and that surely has the same values."""
         if name_of(node) not in REPEATED:
             return node
         key = node.target, map_arg(node.args, self._first_like), map_arg(node.kwargs, self._first_like)

@@ -1,6 +1,7 @@
 """Brings each of torch's sums by index to one form: rows that are added into a target's rows."""
 
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from cute_vsum.inductor.nodes import (
     value,
     varying_dims,
 )
+from cute_vsum.support.torch_private import example_size
 
 
 class Rows(NamedTuple):
@@ -48,6 +50,13 @@ def why_not(node: Node) -> str | None:
     ):
         return "it is indexed by a mask"
     return None
+
+
+def width_of(node: Node) -> int:
+    """Return the elements of a row of the target, in the example that is traced."""
+    arguments, shape = arguments_of(node), list(map(example_size, value(node).shape))
+    dims = [dim for dim, index in enumerate(arguments.get("indices", ())) if index is not None]
+    return prod(shape) // max(prod(shape[dim] for dim in dims or [arguments["dim"]]), 1)
 
 
 def as_rows(build: Builder, node: Node) -> Rows:

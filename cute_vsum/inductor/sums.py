@@ -2,18 +2,21 @@
 
 import hashlib
 import logging
-from collections.abc import Container
+from collections.abc import Callable, Container
+from math import nan
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
 import cute_vsum
-from cute_vsum.inductor import calls, scatters
+from cute_vsum.inductor import calls, fusion, scatters
 from cute_vsum.inductor.by_index import SumsByIndex
 from cute_vsum.inductor.nodes import Builder, arguments_of, name_of, value
 from cute_vsum.ir import MEAN, ROUND, Along, describe
+from cute_vsum.plan.groups import MOST_SCATTERED_COLUMNS
 from cute_vsum.runtime.checks import NAMES
 from cute_vsum.runtime.typed import FLOATS
 from cute_vsum.support import torch_private
@@ -24,21 +27,16 @@ logger = logging.getLogger("cute_vsum.backend")
 CustomGraphPass: Any = torch_private.inductor().custom_graph_pass.CustomGraphPass
 
 
-class SumsPass(CustomGraphPass):  # type: ignore[misc]
-    def __init__(self, precision: str, earlier: Any = None) -> None:
-        self._precision, self._earlier, self._devices = precision, earlier, DEVICES
+class Pass(CustomGraphPass):  # type: ignore[misc]
+    """Runs one of our two functions of a graph, after any pass of the user's that has the same place."""
 
-    @classmethod
-    def after(cls, given: Any, precision: str) -> Any:
-        """Return Inductor's setting for a user's passes and then ours. Before torch 2.13 it has one pass."""
-        if torch.__version__ < "2.13" or not given:
-            return cls(precision, given or None)
-        return [*(given if isinstance(given, (list, tuple)) else [given]), cls(precision)]
+    def __init__(self, run: Callable[..., None], precision: str, earlier: Any = None) -> None:
+        self._run, self._precision, self._earlier, self._devices = run, precision, earlier, DEVICES
 
     def __call__(self, graph: Graph) -> None:
         if self._earlier is not None:
             self._earlier(graph)
-        replace_sums(graph, self._precision, self._devices)
+        self._run(graph, self._precision, self._devices)
 
     def uuid(self) -> bytes | None:
         """Key the compile cache. None turns it off, as Inductor does for a pass that has no key."""
@@ -48,6 +46,36 @@ class SumsPass(CustomGraphPass):  # type: ignore[misc]
         facts = repr((cute_vsum.__version__, self._precision, self._devices, earlier)).encode()
         sources = (path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
         return hashlib.sha256(b"".join((facts, *sources))).digest()
+
+
+def with_passes(patches: dict[str, Any], precision: str) -> dict[str, Any]:
+    """Add ours to Inductor's options. Before torch 2.13 a place takes no list."""
+    patches = patches.copy()
+    for place, run in (
+        ("joint_custom_post_pass", spare_saving),
+        ("post_grad_custom_post_pass", replace_sums),
+    ):
+        given = patches.get(place, getattr(torch_private.inductor().config, place))
+        if torch.__version__ < "2.13" or not given:
+            patches[place] = Pass(run, precision, given or None)
+        else:
+            patches[place] = [*(given if isinstance(given, (list, tuple)) else [given]), Pass(run, precision)]
+    return patches
+
+
+def spare_saving(graph: Graph, precision: str, devices: Container[str]) -> None:
+    """Keep the backward pass from asking for what a sum would never write: gathered rows, or zeros."""
+    sums = [
+        own for own in graph.nodes if scatters.is_sum_by_index(own) and not _why_not(own, precision, devices)
+    ]
+    # All constants, since equal ones are merged after this.
+    spared = [node for node in graph.nodes if sums and name_of(node) == "full"]
+    for node in sums:
+        if scatters.width_of(node) > MOST_SCATTERED_COLUMNS:
+            spared += fusion.gathered_terms(node.all_input_nodes[-1])
+    for node in spared:
+        if "recompute" not in node.meta:
+            node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
 
 
 def replace_sums(graph: Graph, precision: str, devices: Container[str]) -> None:
@@ -75,18 +103,20 @@ def replace_sums(graph: Graph, precision: str, devices: Container[str]) -> None:
 
 
 def _is_taken(node: Node, precision: str, devices: Container[str]) -> bool:
-    result, is_by_index = value(node), scatters.is_sum_by_index(node)
-    if result.device.type not in devices:
-        reason: str | None = f"it is on {result.device}"
-    elif NAMES.get(result.dtype) not in FLOATS:
-        reason = f"its type is {result.dtype}"
-    elif is_by_index:
-        reason = scatters.why_not(node)
-    else:
-        reason = None if precision == "exact" else "that fuses dense sums"
-    if reason:
-        logger.log(logging.INFO if is_by_index else logging.DEBUG, "%s is left to Inductor: %s", node, reason)
+    if reason := _why_not(node, precision, devices):
+        level = logging.INFO if scatters.is_sum_by_index(node) else logging.DEBUG
+        logger.log(level, "%s is left to Inductor: %s", node, reason)
     return reason is None
+
+
+def _why_not(node: Node, precision: str, devices: Container[str]) -> str | None:
+    if value(node).device.type not in devices:
+        return f"it is on {value(node).device}"
+    if NAMES.get(value(node).dtype) not in FLOATS:
+        return f"its type is {value(node).dtype}"
+    if scatters.is_sum_by_index(node):
+        return scatters.why_not(node)
+    return None if precision == "exact" else "that fuses dense sums"
 
 
 def _dense(build: Builder, node: Node) -> Node:
@@ -96,4 +126,6 @@ def _dense(build: Builder, node: Node) -> Node:
     mapping = Along(tuple(dims) if dims else None, bool(keepdim))
     reduction = describe(mapping, epilogue=epilogue, precision="exact", result=NAMES[dtype])
     logger.info("%s is ours", node)
-    return calls.new_sum(build, calls.Call(reduction, [build.converted(source, dtype)]))
+    return calls.new_sum(
+        build, calls.Call(reduction, [build.converted(source, dtype)], (nan,) * epilogue.numbers)
+    )

@@ -69,6 +69,11 @@ class Factored(NamedTuple):
         return tuple([gather.by for gather in self.gathers])
 
     @property
+    def gathered(self) -> list[int]:
+        """The operands that are read through an index."""
+        return [operand for gather in self.gathers for operand in gather.operands]
+
+    @property
     def is_transformed(self) -> bool:
         return self.is_computed or self.power > 1 or self.is_absolute
 

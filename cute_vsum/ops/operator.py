@@ -19,8 +19,9 @@ from cute_vsum.support.torch_private import PLAIN_TYPES, example_size, is_transf
 SCHEMA = (
     "reduction(str reduction, Tensor[] tensors, Tensor[] scalars, float[] numbers, SymInt? size) -> Tensor[]"
 )
-# An update of the rows that an index names, for the compile backend. It has no derivative.
-IN_PLACE_SCHEMA = (
+# For the compile backend, whose graphs are past differentiating: a new result, and an update of a target.
+FINAL_SCHEMA = "reduction.final(str reduction, Tensor[] tensors, float[] numbers, SymInt? size) -> Tensor"
+INTO_SCHEMA = (
     "reduction.into(str reduction, Tensor[] tensors, float[] numbers, SymInt size, Tensor(a!) target) -> ()"
 )
 SHARED_SORT_ROW_BYTES = 128  # the sum of shorter rows may do without a sort

@@ -24,7 +24,8 @@ def register_operators() -> None:
         library.impl("reduction", torch.library.fallthrough_kernel, bit)
     library.impl("reduction", partial(_kernel, autograd.record_in_operator), "Autograd")
     torch.library.register_vmap("cute_vsum::reduction", batching.run_batched, lib=library)
-    _define(operator.IN_PLACE_SCHEMA, _run_into, lambda *_, **__: None, torch.Tag.flexible_layout)
+    _define(operator.FINAL_SCHEMA, _run_final, _final_fake)
+    _define(operator.INTO_SCHEMA, _run_into, lambda *_, **__: None, torch.Tag.flexible_layout)
     # These add no terms.
     _define(
         "sort_index.wrapped(Tensor index, SymInt size, bool keep) -> (Tensor, Tensor)",
@@ -61,6 +62,14 @@ def _run(reduction: Reduction, tensors: Tensors, extras: Extras) -> Results:
         return runtime.run(reduction, tensors, None, extras, with_auxiliaries=True)
     states.check(tensors[-1])
     return runtime.run(reduction, tensors[:-1], tensors[-1].clone(), extras)
+
+
+def _run_final(reduction: str, tensors: list[Tensor], numbers: list[float], size: int | None) -> Tensor:
+    return runtime.run(decode(reduction), tensors, None, Extras(tuple(numbers), size))[0]
+
+
+def _final_fake(reduction: str, tensors: list[Tensor], numbers: list[float], size: Any) -> Tensor:
+    return _run_fake(decode(reduction), tensors, Extras(size=size))[0]
 
 
 def _run_into(reduction: str, tensors: list[Tensor], numbers: list[float], size: int, target: Tensor) -> None:

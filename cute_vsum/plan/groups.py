@@ -42,6 +42,7 @@ class GroupedSum(NamedTuple):
     columns: tuple[Axis, ...]
     width: int  # the number of columns
     groups: int
+    named_rows: int = 0  # the most that an index could name, where operands are gathered
 
 
 class Labels(NamedTuple):
@@ -138,7 +139,7 @@ class GroupPlanner:
         entries = rows[0] if order.is_sparse else job.groups
         logs = ((max(size, 1) - 1).bit_length() for size in (rows[0], job.width, entries))
         has_long_keys = order.is_sorted and sort.row_bits(job.groups) < sort.HALF_BITS
-        sorting = order.is_sorted, order.is_sparse, has_long_keys
+        sorting = order.is_sorted, order.is_sparse, has_long_keys or job.named_rows > 2**NARROW_INDEX_BITS
         kind = SegmentClass(*sorting, labels, items, readers, len(columns), has_adjacent_rows, *logs)
         return kind, sum(columns, rows)
 

@@ -22,7 +22,7 @@ class SegmentClass(NamedTuple):
 
     is_sorted: bool
     is_sparse: bool
-    has_long_keys: bool  # which take part of the rows' half of a sort's words
+    is_wide: bool  # keys take part of the rows' half of a sort's words, or an index names rows past 2**30
     labels: str
     items: int
     readers: tuple[str, ...]
@@ -46,7 +46,7 @@ def segment_step(spec: KernelSpec, kind: SegmentClass, card: Card) -> Step:
     log_leaf = _log_leaf(spec, log_slots, log_length)
 
     log_tasks = max(kind.log_groups, kind.log_rows - log_leaf) + log_vectors - log_lanes
-    is_wide = kind.has_long_keys or max(log_tasks, kind.log_rows, kind.log_width) > NARROW_INDEX_BITS
+    is_wide = kind.is_wide or max(log_tasks, kind.log_rows, kind.log_width) > NARROW_INDEX_BITS
     is_thin = log_length <= 0 and log_slots == 0  # starting a block for every few groups would be the limit
     spec = spec._replace(
         mapping="sorted" if kind.is_sorted else "segments",
@@ -68,7 +68,8 @@ def segment_step(spec: KernelSpec, kind: SegmentClass, card: Card) -> Step:
     short_rows = 2 ** (log_members + log_loads + 3)
     tile = SegmentTile(log_lanes, log_members, short_rows, log_leaf, max(log_slots + 3, 5), most_blocks)
     needs_flag = spec.is_bounds or spec.is_repair
-    return Step(_with_occupancy(spec, log_length), tile, FIRST_PARTIAL_WORD if needs_flag else 0)
+    spec = _with_gathers(spec, log_lanes) if spec.problem.term.gathers else _with_occupancy(spec, log_length)
+    return Step(spec, tile, FIRST_PARTIAL_WORD if needs_flag else 0)
 
 
 def _log_leaf(spec: KernelSpec, log_slots: int, log_length: int) -> int:
@@ -85,8 +86,6 @@ def _log_leaf(spec: KernelSpec, log_slots: int, log_length: int) -> int:
 def _with_occupancy(spec: KernelSpec, log_length: int) -> KernelSpec:
     """Set the blocks that an SM must have registers for, and cut the loads to fit. The tile stays."""
     is_usual = spec.kept_ndim == 2 and not spec.wide and spec.arch == 90
-    if spec.problem.term.gathers:
-        return _with_gathers(spec, is_usual)
     has_wide_summary = spec.problem.epilogue.summary is not None and spec.node_words == MAX_THREAD_WORDS
     if is_usual and has_wide_summary and spec.finish == "alone" and spec.operand_bytes == (4,):
         return spec._replace(loads=4, min_blocks=4 if spec.takes_turns else 5)
@@ -102,6 +101,11 @@ def _with_occupancy(spec: KernelSpec, log_length: int) -> KernelSpec:
     return spec._replace(min_blocks=6 if is_alone else 5)
 
 
-def _with_gathers(spec: KernelSpec, is_usual: bool) -> KernelSpec:
+def _with_gathers(spec: KernelSpec, log_lanes: int) -> KernelSpec:
     """A row comes after two other loads, so many warps must be waiting at once."""
-    return spec._replace(loads=min(spec.loads, 4))
+    spec = spec._replace(loads=min(spec.loads, 4), shares_lookups=log_lanes >= 3 and not spec.has_cells)
+    is_lean = spec.accumulator.is_lean and spec.problem.is_light and spec.node_words <= 4
+    if not (is_lean and spec.shares_lookups and spec.kept_ndim == 2 and spec.arch == 90) or spec.takes_turns:
+        return spec
+    spare = (len(spec.readers) == 2) + (spec.finish == "alone")  # more blocks would spill
+    return spec._replace(min_blocks=(5, 6, 8)[spare])

@@ -26,6 +26,7 @@ class GroupsLayout(Layout):
         mapping, self._operands = typed.reduction.mapping, len(typed.reduction.operands)
         assert isinstance(mapping, Grouped)
         self.job = job_of(*self._walk(tensors[: self._operands]), size, self.strides, *typed.dims)
+        self.job = self.job._replace(named_rows=self.named_rows) if self.gathers else self.job
         self._launcher = typed.launcher_for(self.job.rows[0], self.job.width)
         is_index, labels = mapping.labels == "index", tensors[self._operands]
         self._is_negated = labels.is_neg()

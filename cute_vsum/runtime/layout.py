@@ -47,6 +47,7 @@ class Layout:
                 self._row_strides[own] = strides[own][dim] * operands[own].element_size()
                 strides[own] = [stride * (at != dim) for at, stride in enumerate(strides[own], -ndim)]
             self.gathers += (operands[gathered[0]].shape[dim], *(self._row_strides[own] for own in gathered))
+        self.named_rows = max(operands[gather.operands[0]].shape[gather.dim] for gather in term.gathers)
         return checks.shapes_as_read(term, [own.shape for own in operands])[0], strides
 
     def _phases(self, addresses: Sequence[int]) -> list[int]:

@@ -184,10 +184,27 @@ def test_exact_takes_dense_sums_too_and_has_its_own_cached_code(compiled, device
 
 
 def test_the_cache_key_has_our_version_and_options(monkeypatch):
-    keys = [sums.SumsPass("high").uuid(), sums.SumsPass("exact").uuid()]
+    def key(precision="high", earlier=None):
+        return sums.Pass(sums.replace_sums, precision, earlier).uuid()
+
+    keys = [key(), key("exact")]
     monkeypatch.setattr(cute_vsum, "__version__", "99")
-    assert len({*keys, sums.SumsPass("high").uuid()} - {None}) == 3
-    assert sums.SumsPass("high", lambda graph: None).uuid() is None
+    assert len({*keys, key()} - {None}) == 3
+    assert key(earlier=lambda graph: None) is None
+
+
+def test_no_gathered_rows_and_no_zeros_are_saved_for_backward(compiled, device, caplog):
+    def attention(x, e, edges):
+        for _ in range(2):
+            x = added(x.index_select(0, edges[0]) * e[:, :1], edges, x) @ torch.eye(WIDTH, device=x.device)
+        return x
+
+    saved, given = [], inputs_on(device, 7, 300)
+    with torch.autograd.graph.saved_tensors_hooks(lambda own: saved.append(own) or own, lambda own: own):
+        found = step(compiled(attention), *given)
+    torch.testing.assert_close(found, step(attention, *given))
+    assert [own.data_ptr() for own in saved if own.numel() >= given[1].numel()] in ([], [given[1].data_ptr()])
+    assert not any("its target" in message for message in caplog.messages)
 
 
 def test_an_index_is_sorted_once_in_a_graph_and_its_changes_are_seen(compiled, device, monkeypatch):
@@ -223,7 +240,7 @@ def test_what_is_left_is_logged(compiled, device, caplog, monkeypatch):
     monkeypatch.setattr(sums, "DEVICES", ("cuda",))  # as users have it
     x = torch.ones(4, device=device)
     compiled(function)(x, x.long())
-    first, second = caplog.messages
+    first, second = sorted(caplog.messages, key=lambda message: "_1" in message)
     assert first.endswith("it is on cpu") if x.is_cpu else "is ours" in first
     assert second.endswith("it is on cpu" if x.is_cpu else "its type is torch.int64")
 

@@ -54,12 +54,11 @@ def column_at(operands: Operands, column: Any) -> tuple[Addresses, Int64]:
     return axes.plus(operands.addresses, offsets), output
 
 
-def read(spec: KernelSpec, operands: Operands, batch: list[gathers.Spot]) -> list[Vector]:
-    """The whole warp must call this."""
-    return [
-        vectors.read(spec, addresses, operands.item_strides, present, True)._replace(numbers=operands.numbers)
-        for addresses, present in gathers.followed(spec, operands.gathers, batch)
-    ]
+def read(spec: KernelSpec, operands: Operands, spot: gathers.Spot) -> Vector:
+    """Any index must have been followed."""
+    return vectors.read(spec, spot[0], operands.item_strides, spot[1], True)._replace(
+        numbers=operands.numbers
+    )
 
 
 def load_label(spec: KernelSpec, labels: Int64, stride: Int64, position: Any, present: Boolean) -> Any:

@@ -12,7 +12,7 @@ from cute_vsum.kernels.finish.epilogue import Target, target_of
 from cute_vsum.kernels.groups import initial, operands, table
 from cute_vsum.kernels.groups.operands import Operands
 from cute_vsum.kernels.groups.table import Table, Used
-from cute_vsum.kernels.load import axes
+from cute_vsum.kernels.load import axes, gathers
 from cute_vsum.kernels.load.vectors import Addresses, Vector
 from cute_vsum.kernels.primitives import control
 from cute_vsum.kernels.primitives.arithmetic import Divisor, divide_with_remainder, divisor_of, where
@@ -149,7 +149,8 @@ def _read_batch(
     labels = [operands.load_label(spec, given.labels, given.label_stride, row, row < end) for row in rows]
     places = [axes.plus(addresses, axes.times(row, given.row_strides)) for row in rows]
     present = [(row < end) & (column < given.vectors) for row in rows]
-    vectors = operands.read(spec, given, list(zip(places, present, strict=True)))
+    spots = gathers.followed(spec, given.gathers, list(zip(places, present, strict=True)))
+    vectors = [operands.read(spec, given, spot) for spot in spots]
     cute.arch.sync_warp()  # as in `vectors.add_batch`
     named = (operands.group_of(spec, Int64(label), job.groups) for label in labels)
     groups = (where(row < end, group, -1) for row, group in zip(rows, named, strict=True))

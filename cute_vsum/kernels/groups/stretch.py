@@ -9,7 +9,7 @@ from cute_vsum.kernels.accumulate import nodes, superaccumulator
 from cute_vsum.kernels.accumulation import accumulation
 from cute_vsum.kernels.groups import operands
 from cute_vsum.kernels.groups.operands import Operands
-from cute_vsum.kernels.load import axes, vectors
+from cute_vsum.kernels.load import axes, gathers, vectors
 from cute_vsum.kernels.load.vectors import Addresses, Vector
 from cute_vsum.kernels.primitives import control, memory
 from cute_vsum.kernels.primitives.arithmetic import where
@@ -53,7 +53,8 @@ class Cut(NamedTuple):
 def team_total(spec: KernelSpec, tree: Tree, team: Team, begin: Any, end: Any) -> Any:
     """Return the settled sum. The whole warp must call this, and a thread with no work gives no rows."""
     cut = _cut(begin, end, tree.log_leaf, tree.levels > 0)
-    state = _add_ends(spec, _add_rows, accumulation(spec).start(spec), tree, team, begin, end, cut)
+    add_rows = _add_gathered_rows if cutlass.const_expr(spec.shares_lookups) else _add_rows
+    state = _add_ends(spec, add_rows, accumulation(spec).start(spec), tree, team, begin, end, cut)
     state = accumulation(spec).settle(spec, state)
     first_node, level_nodes, level = Int64(0), Int64(tree.rows) >> Int64(tree.log_leaf), Int32(1)
     while cute.arch.vote_any_sync(cut.inner_begin < cut.inner_end):
@@ -117,22 +118,72 @@ def _add_rows(spec: KernelSpec, state: Any, tree: Tree, team: Team, first: Any, 
     return state
 
 
+@cute.jit
+def _add_gathered_rows(spec: KernelSpec, state: Any, tree: Tree, team: Team, first: Any, count: Int32) -> Any:
+    """As `_add_rows`. But a member's lanes look up a row each, so that few batches wait for an index."""
+    lane = cute.arch.lane_idx() & (team.nearest - 1)
+    leader, reach = cute.arch.lane_idx() - lane, team.nearest * team.members
+    # A lane that has no column was given no rows.
+    position = cute.arch.shuffle_sync(first, leader) + first.dtype(team.member + lane * team.members)
+    left, unseen = (
+        count - team.member,
+        cute.arch.shuffle_sync(count, leader) - team.member - lane * team.members,
+    )
+    while cute.arch.vote_any_sync(left > 0):
+        found, step = _look_up(spec, tree, team, position, unseen > 0), Int32(0)
+        while cute.arch.vote_any_sync((step < team.nearest) & (left > 0)):
+            batch = _read_found(spec, tree, team, found, leader + step, left)
+            state = vectors.add_batch(spec, accumulation(spec).add, state, batch)
+            step, left = step + spec.loads, left - team.members * spec.loads
+        position, unseen = position + first.dtype(reach), unseen - reach
+    return state
+
+
+def _look_up(spec: KernelSpec, tree: Tree, team: Team, position: Any, present: Boolean) -> tuple[Any, ...]:
+    """Return a position's own row, and the one that each index names there."""
+    own = (
+        _sorted_row(spec, tree, tree.order + 8 * Int64(position), present)
+        if spec.mapping == "sorted"
+        else position
+    )
+    spot = axes.plus(team.addresses, axes.times(own, tree.operands.row_strides)), present
+    return own, *map(axes.index_type(spec), gathers.rows_of(spec, tree.operands.gathers, [spot])[0])
+
+
+def _read_found(
+    spec: KernelSpec, tree: Tree, team: Team, found: Any, lane: Int32, left: Int32
+) -> list[Vector]:
+    given, gathered, batch = tree.operands, spec.problem.term.gathered, []
+    for load in range(spec.loads):
+        own, *rows = (cute.arch.shuffle_sync(row, lane + load) for row in found)
+        steps = enumerate(axes.times(own, given.row_strides))
+        addresses = axes.plus(team.addresses, [0 if at in gathered else step for at, step in steps])
+        spot = gathers.moved(spec, given.gathers, (addresses, load * team.members < left), rows)
+        batch.append(operands.read(spec, given, spot))
+    return batch
+
+
 def _read_batch(spec: KernelSpec, tree: Tree, team: Team, position: Any, left: Int32) -> list[Vector]:
     strides = tree.operands.row_strides
     present = [load * team.members < left for load in range(spec.loads)]
-    if spec.mapping == "sorted":  # a row's number is in the low half of its word
+    if spec.mapping == "sorted":
         first = tree.order + 8 * Int64(position)
         words = [first + Int64(8 * load * team.members) for load in range(spec.loads)]
-        rows = [memory.load_words(word, 4, flag, False)[0] for word, flag in zip(words, present, strict=True)]
-        if spec.wide:  # the key may reach into that half
-            rows = [row & Uint32((Int64(1) << Int64(tree.row_bits)) - 1) for row in rows]
+        rows = [_sorted_row(spec, tree, *pair) for pair in zip(words, present, strict=True)]
         places = [axes.plus(team.addresses, axes.times(row, strides)) for row in rows]
     else:
         places = [axes.plus(team.addresses, axes.times(position, strides))]
         step = axes.times(team.members, strides)
         for _ in range(spec.loads - 1):
             places.append(axes.plus(places[-1], step))
-    return operands.read(spec, tree.operands, list(zip(places, present, strict=True)))
+    spots = gathers.followed(spec, tree.operands.gathers, list(zip(places, present, strict=True)))
+    return [operands.read(spec, tree.operands, spot) for spot in spots]
+
+
+def _sorted_row(spec: KernelSpec, tree: Tree, word: Int64, present: Boolean) -> Uint32:
+    """Its number is in the low half of its word. A wide key may reach into that half."""
+    (row,) = memory.load_words(word, 4, present, False)
+    return row & Uint32((Int64(1) << Int64(tree.row_bits)) - 1) if spec.wide else row
 
 
 @cute.jit

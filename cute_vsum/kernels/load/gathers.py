@@ -7,36 +7,47 @@ import cutlass
 from cutlass import Boolean, Int64, Uint64, cute
 
 from cute_vsum.ir.terms import BAD_ROW
+from cute_vsum.kernels.load import axes
 from cute_vsum.kernels.load.vectors import Addresses
 from cute_vsum.kernels.primitives import control, elements, memory
 from cute_vsum.kernels.primitives.arithmetic import where
 from cute_vsum.plan.spec import KernelSpec
 
 Spot = tuple[Addresses, Boolean]  # where a vector lies in each operand, and whether it is present
+Sizes = Sequence[Sequence[Int64]]  # `arguments.Data.gathers`
 
 
-def followed(spec: KernelSpec, sizes: Sequence[Sequence[Int64]], batch: list[Spot]) -> list[Spot]:
-    """Take `arguments.Data.gathers`. The whole warp must call this."""
-    gathers = spec.problem.term.gathers
-    if not gathers:
+def followed(spec: KernelSpec, sizes: Sizes, batch: list[Spot]) -> list[Spot]:
+    """The whole warp must call this."""
+    if not sizes:
         return batch
-    labels = [[_load(spec, gather.by, *spot) for gather in gathers] for spot in batch]
+    return [moved(spec, sizes, *pair) for pair in zip(batch, rows_of(spec, sizes, batch), strict=True)]
+
+
+def rows_of(spec: KernelSpec, sizes: Sizes, batch: list[Spot]) -> list[list[Int64]]:
+    """Return the row that each index names at each spot, or a negative number for none."""
+    gathers = spec.problem.term.gathers
+    labels = [[Int64(_load(spec, gather.by, *spot)) for gather in gathers] for spot in batch]
     cute.arch.sync_warp()  # as in `vectors.add_batch`
-    found, is_sound = [], Boolean(True)
-    for (addresses, present), own in zip(batch, labels, strict=True):
-        moved, is_wanted = list(addresses), present
-        for gather, label, (rows, *strides) in zip(gathers, own, sizes, strict=True):
-            row = Int64(label)
-            if gather.negatives == "wrapped":
-                row = where(row < 0, row + rows, row)
+    is_sound = Boolean(True)
+    for (_, present), own in zip(batch, labels, strict=True):
+        for place, (gather, (rows, *_)) in enumerate(zip(gathers, sizes, strict=True)):
+            row, is_wrapped = own[place], gather.negatives == "wrapped"
+            row = where(row < 0, row + rows, row) if is_wrapped else row
             is_inside = Uint64(row) < Uint64(rows)
-            is_sound &= (row < rows if gather.negatives == "skipped" else is_inside) | cutlass.not_(is_wanted)
-            present &= is_inside
-            for operand, stride in zip(gather.operands, strides, strict=True):
-                moved[operand] += row * stride
-        found.append((tuple(moved), present))
+            is_sound &= (is_inside if is_wrapped else row < rows) | cutlass.not_(present)
+            own[place] = where(is_inside, row, -1)
     control.fail_unless(is_sound, BAD_ROW)
-    return found
+    return labels
+
+
+def moved(spec: KernelSpec, sizes: Sizes, spot: Spot, rows: Sequence[Any]) -> Spot:
+    addresses, present = list(spot[0]), spot[1]
+    for gather, (_, *strides), row in zip(spec.problem.term.gathers, sizes, rows, strict=True):
+        present &= row >= 0
+        for operand, offset in zip(gather.operands, axes.times(row, tuple(strides)), strict=True):
+            addresses[operand] += offset
+    return tuple(addresses), present
 
 
 def _load(spec: KernelSpec, index: int, addresses: Addresses, present: Boolean) -> Any:

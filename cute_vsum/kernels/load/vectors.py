@@ -31,7 +31,6 @@ def read(
 ) -> Vector:
     loads: list[list[Words]] = []
     term = spec.problem.term
-    gathered = {operand for gather in term.gathers for operand in gather.operands}  # their rows come again
     operands = zip(spec.readers, spec.operand_bytes, addresses, item_strides, strict=True)
     for position, (reader, size, address, stride) in enumerate(operands):
         if position in term.indices:
@@ -42,13 +41,8 @@ def read(
         elif reader == "same" or spec.items == 1:  # not streamed: other threads want the rest of the line
             loads.append([memory.load_words(address, size, present, False)])
         else:
-            loads.append(
-                [
-                    memory.load_words(
-                        address, size * spec.items, present, streaming and position not in gathered
-                    )
-                ]
-            )
+            is_streamed = streaming and position not in term.gathered  # whose rows come again
+            loads.append([memory.load_words(address, size * spec.items, present, is_streamed)])
     return Vector(present, tuple(loads))
 
 
