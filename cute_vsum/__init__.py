@@ -4,9 +4,9 @@ from cute_vsum.api import Groups, clip_grad_norm_, logsumexp, mean, norm, reduce
 from cute_vsum.exact_sum import ExactSum
 from cute_vsum.inductor import backend
 from cute_vsum.overriding import override
+from cute_vsum.support.version import __version__ as __version__
 
 __all__ = [
     "ExactSum", "Groups", "backend", "clip_grad_norm_", "logsumexp", "mean", "norm", "override", "reduce",
     "reduce_all", "std", "var",
 ]  # fmt: skip
-__version__ = "0.2.0"

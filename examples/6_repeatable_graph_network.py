@@ -15,7 +15,7 @@ import cute_vsum
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 if device == "cpu":
-    print("No GPU: the override does nothing here, and torch's CPU sums already repeat.")
+    print("No GPU: the override and the backend do nothing here, and torch's CPU sums already repeat.")
 
 nodes, edges, width, steps = (2**16, 2**20, 128, 30) if device == "cuda" else (2**8, 2**12, 16, 30)
 communities = 4
@@ -34,21 +34,27 @@ features = torch.randn(nodes, width, device=device) + nn.functional.one_hot(labe
 degrees = torch.bincount(receivers, minlength=nodes).clamp(min=1)[:, None]
 
 
+def add_messages(x):
+    messages = x.index_select(0, senders)  # its backward is a sum by index too
+    return torch.zeros_like(x).index_add_(0, receivers, messages)
+
+
 class Layer(nn.Module):
-    def __init__(self):
+    def __init__(self, aggregate):
         super().__init__()
+        self.aggregate = aggregate
         self.own, self.neighbours = nn.Linear(width, width), nn.Linear(width, width)
 
     def forward(self, x):
-        messages = x.index_select(0, senders)  # its backward is a sum by index too
-        totals = torch.zeros_like(x).index_add_(0, receivers, messages)
-        return (self.own(x) + self.neighbours(totals / degrees)).relu()
+        return (self.own(x) + self.neighbours(self.aggregate(x) / degrees)).relu()
 
 
-def train():
+def train(aggregate=add_messages, backend=None):
     """Return the final weights, the final loss and the milliseconds that a step took."""
     torch.manual_seed(1)
-    model = nn.Sequential(Layer(), Layer(), Layer(), nn.Linear(width, communities)).to(device)
+    model = nn.Sequential(*(Layer(aggregate) for _ in range(3)), nn.Linear(width, communities)).to(device)
+    if backend is not None and device == "cuda":
+        model.compile(backend=backend)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.2 / width)
     start = time.perf_counter()
     for _ in range(steps):
@@ -61,9 +67,9 @@ def train():
     return nn.utils.parameters_to_vector(model.parameters()).detach(), final_loss, milliseconds
 
 
-def train_twice(name):
+def train_twice(name, **how):
     """Only the second run is timed, since the first loads or compiles the kernels."""
-    (first, _, _), (second, loss, milliseconds) = train(), train()
+    (first, _, _), (second, loss, milliseconds) = train(**how), train(**how)
     changed = (first != second).count_nonzero().item()
     print(f"{name}: loss {loss:.4f}, {milliseconds:.2f} ms a step, {changed} of {len(first)} weights differ")
     assert loss < 0.5
@@ -77,5 +83,20 @@ def train_twice(name):
 # %%
 train_twice("torch")
 with cute_vsum.override(strict=True) as counts:
-    assert train_twice("cute_vsum") == 0
+    assert train_twice("override") == 0
 print(counts)
+
+# %% [markdown]
+# Both of those write every message to memory. Inductor does not, but it adds with atomics. Our backend
+# does neither.
+
+# %%
+train_twice("Inductor", backend="inductor")
+assert train_twice("our backend", backend=cute_vsum.backend) == 0
+
+# %% [markdown]
+# Without a compiler, the model can ask for that sum itself.
+
+# %%
+graph = cute_vsum.Groups.from_index(receivers, nodes, rows=senders)
+assert train_twice("our function", aggregate=lambda x: cute_vsum.reduce(x, by=graph)) == 0

@@ -4,8 +4,8 @@ import platform
 
 import torch
 
-from cute_vsum import __version__
 from cute_vsum.jit import toolchain
+from cute_vsum.support.version import __version__
 
 
 def describe() -> dict[str, str]:

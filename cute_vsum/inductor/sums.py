@@ -11,7 +11,6 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-import cute_vsum
 from cute_vsum.inductor import calls, fusion, scatters
 from cute_vsum.inductor.by_index import SumsByIndex
 from cute_vsum.inductor.nodes import Builder, arguments_of, name_of, value
@@ -19,9 +18,10 @@ from cute_vsum.ir import MEAN, ROUND, Along, describe
 from cute_vsum.plan.groups import MOST_SCATTERED_COLUMNS
 from cute_vsum.runtime.checks import NAMES
 from cute_vsum.runtime.typed import FLOATS
-from cute_vsum.support import torch_private
+from cute_vsum.support import torch_private, version
 
 DEVICES = ("cuda",)  # the tests add the CPU
+DENSE = {"sum": ROUND, "mean": MEAN}
 
 logger = logging.getLogger("cute_vsum.backend")
 CustomGraphPass: Any = torch_private.inductor().custom_graph_pass.CustomGraphPass
@@ -43,7 +43,7 @@ class Pass(CustomGraphPass):  # type: ignore[misc]
         earlier = self._earlier and isinstance(self._earlier, CustomGraphPass) and self._earlier.uuid()
         if self._earlier is not None and not earlier:
             return None
-        facts = repr((cute_vsum.__version__, self._precision, self._devices, earlier)).encode()
+        facts = repr((version.__version__, self._precision, self._devices, earlier)).encode()
         sources = (path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
         return hashlib.sha256(b"".join((facts, *sources))).digest()
 
@@ -79,9 +79,7 @@ def spare_saving(graph: Graph, precision: str, devices: Container[str]) -> None:
 
 
 def replace_sums(graph: Graph, precision: str, devices: Container[str]) -> None:
-    sums = [
-        node for node in graph.nodes if scatters.is_sum_by_index(node) or name_of(node) in ("sum", "mean")
-    ]
+    sums = [node for node in graph.nodes if scatters.is_sum_by_index(node) or name_of(node) in DENSE]
     if not (taken := [node for node in sums if _is_taken(node, precision, devices)]):
         return
     build, forms, results = Builder(graph, value(taken[0]).fake_mode), {}, {}
@@ -122,7 +120,7 @@ def _why_not(node: Node, precision: str, devices: Container[str]) -> str | None:
 def _dense(build: Builder, node: Node) -> Node:
     (source, *others), dtype = arguments_of(node).values(), value(node).dtype
     dims, keepdim = [*others[:-1], None, None][:2]  # the last is the type
-    epilogue = MEAN if name_of(node) == "mean" else ROUND
+    epilogue = DENSE[str(name_of(node))]
     mapping = Along(tuple(dims) if dims else None, bool(keepdim))
     reduction = describe(mapping, epilogue=epilogue, precision="exact", result=NAMES[dtype])
     logger.info("%s is ours", node)

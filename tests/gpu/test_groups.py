@@ -5,8 +5,8 @@ import torch
 
 from cute_vsum import Groups, mean, reduce
 from cute_vsum.bench.timing import peak_bytes
-from cute_vsum.plan import groups, sort
 from cute_vsum.ir.terms import BAD_ROW
+from cute_vsum.plan import groups, sort
 from cute_vsum.plan.groups import BAD_INDEX, BAD_OFFSETS
 from tests.oracle import PRECISIONS, small_integers
 from tests.processes import finish, start_python

@@ -63,7 +63,7 @@ def test_each_layer_imports_only_those_below_it():
     for module, names in imports().items():
         if layer := module.split(".")[1:2]:
             used = {name.split(".")[1] for name in names if name.startswith("cute_vsum.")}
-            assert used - {"__version__"} <= set(LAYERS[LAYERS.index(layer[0]) :]), module
+            assert used <= set(LAYERS[LAYERS.index(layer[0]) :]), module
 
 
 def sources_with(pattern):

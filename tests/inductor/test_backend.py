@@ -188,7 +188,7 @@ def test_the_cache_key_has_our_version_and_options(monkeypatch):
         return sums.Pass(sums.replace_sums, precision, earlier).uuid()
 
     keys = [key(), key("exact")]
-    monkeypatch.setattr(cute_vsum, "__version__", "99")
+    monkeypatch.setattr(sums.version, "__version__", "99")
     assert len({*keys, key()} - {None}) == 3
     assert key(earlier=lambda graph: None) is None
 
