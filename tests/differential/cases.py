@@ -28,6 +28,7 @@ class Kind(NamedTuple):
     by: str | None = None  # "offsets" or "index"
     labels: torch.dtype = torch.int64
     expression: Expression | None = None
+    rows: torch.dtype | None = None  # of the index that the inputs are read through
 
     @property
     def is_statistic(self):
@@ -74,10 +75,18 @@ class Grouping(NamedTuple):
     size: int
     groups: torch.Tensor  # each row's, or -1
     step: int  # between the labels in memory
+    rows: torch.Tensor | None = None
+    rows_step: int = 1
 
     def on(self, kind, device):
-        labels = self.labels.to(kind.labels).repeat_interleave(self.step).to(device)[:: self.step]
-        return Groups.from_index(labels, self.size) if kind.by == "index" else Groups.from_offsets(labels)
+        def spaced(index, dtype, step):
+            return index.to(dtype).repeat_interleave(step).to(device)[::step]
+
+        labels = spaced(self.labels, kind.labels, self.step)
+        rows = kind.rows and spaced(self.rows, kind.rows, self.rows_step)
+        if kind.by == "index":
+            return Groups.from_index(labels, self.size, rows=rows)
+        return Groups.from_offsets(labels, rows=rows)
 
 
 class Case(NamedTuple):
@@ -106,7 +115,7 @@ class Case(NamedTuple):
             for operand in (*self.inputs, self.weights, self.mask)
             if operand
         ]
-        by = self.by and f"{self.by.size} groups by {self.kind.by} {self.by.labels}"
+        by = self.by and f"{self.by.size} groups by {self.kind.by} {self.by.labels}, rows {self.by.rows}"
         call = f"{self.kind.function} of {self.kind.expression} -> {self.kind.result}"
         return f"{call}, {self.options}, {self[-4:]}, on {views}, {by}"
 
@@ -173,6 +182,8 @@ def draw_kind(seed):
     )
     if not kind.is_list:
         kind = kind._replace(dtypes=dtypes[:inputs])
+    if by and not any(dtype.is_complex for dtype in kind.dtypes) and rng.random() < 0.55:
+        kind = kind._replace(rows=rng.choice([torch.int32, torch.int64]))
     if expression and rng.random() < 0.5:  # a narrower result hides a term's last bit
         return kind._replace(result=torch.float64)
     return kind._replace(
@@ -190,9 +201,8 @@ def draw_case(kind, seed, most_elements):
     if kind.by:
         shapes = [shape := _draw_rows(rng, most_elements)]
         dim = 0 if rng.random() < 0.6 else rng.randrange(len(shape))
-        by = _draw_grouping(
-            rng, kind.by, shape[dim], most_elements // max(math.prod(shape[:dim] + shape[dim + 1 :]), 1)
-        )
+        most_rows = most_elements // max(math.prod(shape[:dim] + shape[dim + 1 :]), 1)
+        by = _draw_grouping(rng, kind.by, shape[dim], most_rows)
         options["dim"] = rng.choice([dim, dim - len(shape), dim or None])
         count = shape[dim] // max(by.size, 1)
     elif kind.is_list:
@@ -220,8 +230,12 @@ def draw_case(kind, seed, most_elements):
     if kind.function in ("var", "std"):
         options["correction"] = rng.choice([1, 1, 0, 2, 2.5, -1])
     whole = shapes[0]
+    if kind.rows:
+        sources, rows = _draw_gather(rng, whole[dim], most_rows)
+        shapes = [(*whole[:dim], sources, *whole[dim + 1 :])]
+        by = by._replace(rows=rows, rows_step=rng.choice([1, 1, 2]))
     if len(kind.dtypes) > 1 and not kind.is_list:
-        shapes = _draw_tuple(rng, whole, len(kind.dtypes))
+        shapes = _draw_tuple(rng, shapes[0], len(kind.dtypes))
 
     hostile = ["cancelling", "cancelling", "ties", "whole range"] if options["precision"] == "exact" else []
     if kind.is_statistic:  # squares of a float64 would overflow
@@ -318,6 +332,16 @@ def _draw_grouping(rng, by, rows, most_groups):
     else:
         labels = groups.where(groups >= 0, rng.choice([-1, -100, -(2**31)]))
     return Grouping(labels, size, groups, rng.choice([1, 1, 2]))
+
+
+def _draw_gather(rng, count, most_sources):
+    """Return how many rows the inputs have, and those that are read: some often, and some never."""
+    sources = min(rng.choice([1, 2, 7, 40, count // 8, count, count, 2 * count]), most_sources)
+    if not count:
+        return sources, torch.zeros(0, dtype=torch.int64)
+    odds = torch.rand(sources := max(sources, 1), dtype=torch.float64) ** rng.choice([0, 1, 8]) + 1e-30
+    rows = torch.multinomial(odds, count, replacement=True)
+    return sources, rows - sources * (torch.rand(count) < rng.choice([0, 0, 0.5, 1]))
 
 
 def _draw_tuple(rng, shape, count):

@@ -8,7 +8,7 @@ import torch
 
 from cute_vsum.ops import slabs
 from tests import oracle
-from tests.differential import reference, terms
+from tests.differential import gathers, reference, terms
 
 
 def can_check(case):
@@ -26,7 +26,8 @@ def check(case, call, inputs, weights):
         for own in (*inputs, weights)
     ]
     chosen = [index for index, own in enumerate(ours) if own is not None and own.requires_grad]
-    plain = terms.as_plain(case)
+    gathered = gathers.as_gathered(case)
+    plain = terms.as_plain(gathered)
     if not chosen or reference.may_leave_range(plain):
         return
     wide_inputs, wide_weights = reference.wide_operands(plain)
@@ -48,7 +49,10 @@ def check(case, call, inputs, weights):
     if case.kind.is_list and case.kind.expression:
         wanted = [_chained(plain, [own], *pair)[0] for own, pair in zip(case.inputs, wanted, strict=True)]
     elif case.kind.expression:
-        wanted[:1] = _chained(plain, case.inputs, *wanted[0])
+        wanted[:1] = _chained(plain, gathered.inputs, *wanted[0])
+    if case.kind.rows:
+        for index, own in enumerate(case.inputs):
+            wanted[index] = gathers.added_back(case, own, wanted[index])
     for index, got in zip(chosen, found, strict=True):
         info, (want, slack) = torch.finfo(got.dtype), wanted[index]
         assert (got.shape, got.dtype) == (ours[index].shape, ours[index].dtype)

@@ -10,6 +10,7 @@ import torch
 
 from tests import oracle
 from tests.differential import statistics
+from tests.differential.gathers import as_gathered
 from tests.differential.terms import as_plain
 
 SAMPLED_OUTPUTS = 12
@@ -34,7 +35,7 @@ def summed_dims(case):
 def result_shape(case):
     if case.kind.is_list:
         return (len(case.inputs),) if case.options.get("each") else ()
-    meta = torch.empty(whole_shape(case), device="meta")
+    meta = torch.empty(whole_shape(as_gathered(case)), device="meta")
     return tuple(_summed(case, meta).shape)
 
 
@@ -51,7 +52,7 @@ def result_type(case):
 
 
 def check(case, result):
-    case = as_plain(case)
+    case = as_plain(as_gathered(case))
     if not may_leave_range(case):
         _check_exactly(case, result)
         _check_roughly(case, result)

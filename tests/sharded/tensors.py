@@ -12,7 +12,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from cute_vsum import Groups, mean, norm, reduce
 from cute_vsum.distributed import ranks
-from tests.oracle import random_bits
+from tests.oracle import random_bits, small_integers
 from tests.sharded.world import assert_refused, collectives_of, fractions, nearest, roots, true_norm
 
 
@@ -205,6 +205,28 @@ def check_by(world):
     if world.size > 1:
         by_rows = world.spread(whole)
         assert_refused(ValueError, "dim 0 is sharded, and by", lambda: mean(by_rows, by=by))
+
+
+def check_by_with_rows(world):
+    """Small integers make torch's own sums exact. Three columns leave the fourth rank none."""
+    whole, seed = small_integers(5, 3).float(), small_integers(2, 3).float()
+    index, rows = torch.tensor([1, 0, -1, 1, 1, 0]), torch.tensor([4, 0, 2, -1, 1, 0])
+    by = Groups.from_index(index.to(world.device), 2, rows=rows.to(world.device))
+    for shape, placement in (((6, 3), Shard(1)), ((6, 1), Replicate())):
+        plain = [whole.requires_grad_(), small_integers(*shape).float().requires_grad_()]
+        totals = torch.zeros(3, 3).index_add(0, index % 3, whole[rows] * plain[1])[:2]
+        expected = torch.autograd.grad(totals, plain, seed)
+        x = world.spread(whole, world.line, [Shard(1)]).requires_grad_()
+        weights = world.spread(plain[1], world.line, [placement]).requires_grad_()
+        result = reduce(x, by=by, weights=weights)
+        assert result.placements == (Shard(1),)
+        world.assert_holds(result, totals)
+        of_x, of_weights = torch.autograd.grad(
+            result, (x, weights), world.spread(seed, world.line, [Shard(1)])
+        )
+        world.assert_holds(of_x, expected[0])
+        if world.has_all_collectives:
+            assert of_weights.full_tensor().tolist() == expected[1].tolist()
 
 
 def check_many_outputs_meet_in_chunks(world):
