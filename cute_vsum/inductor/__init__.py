@@ -24,13 +24,11 @@ def backend(
     """
     from cute_vsum.inductor.sums import with_passes  # which imports the compiler
 
-    inductor = torch_private.inductor()
-    patches = {name.replace("-", "_"): value for name, value in (options or {}).items()}
-    precision = describe(precision=patches.pop("precision", "high")).precision
-    patches = inductor.list_mode_options(mode or "default") | patches
-    for name in patches.keys() - inductor.list_options():
-        raise ValueError(f"{name!r} is no option of Inductor's, and ours is 'precision'")
-    return inductor.compile(graph, list(example_inputs), with_passes(patches, precision))
+    options = dict(options or {})
+    precision = describe(precision=options.pop("precision", "high")).precision
+    compiler = torch_private.inductor_backend(mode, options, None)
+    compiler.config = with_passes(compiler.config, precision)
+    return compiler(graph, example_inputs)
 
 
 backend.reset = torch_private.reset_cuda_graphs  # type: ignore[attr-defined]

@@ -11,7 +11,7 @@ from torch.fx import Node
 from cute_vsum.inductor import calls
 from cute_vsum.inductor.calls import Call
 from cute_vsum.inductor.fusion import Fusion, Read, Term
-from cute_vsum.inductor.nodes import Builder, aten, is_view, is_zero, len_of, value
+from cute_vsum.inductor.nodes import Builder, aten, base_of, is_zero, len_of, value
 from cute_vsum.inductor.scatters import Rows
 from cute_vsum.ir import INPUT, MEAN, ROUND, Grouped
 from cute_vsum.ir.reduction import assembled
@@ -80,7 +80,8 @@ class SumsByIndex:
     def _shared_sort(self, rows: Rows, call: Call) -> list[Node]:
         """Make the sort a node of its own, if another sum or the next step could use it too."""
         key, count, size = _sort_key(rows), example_size(len_of(rows.by)), example_size(value(call.size))
-        is_kept = _is_input(rows.by) and count >= LEAST_KEPT_ROWS and not prefers_sparse(count, size)
+        is_input = base_of(rows.by).op == "placeholder"
+        is_kept = is_input and count >= LEAST_KEPT_ROWS and not prefers_sparse(count, size)
         if not ((self._uses[key] > 1 or is_kept) and can_sort(count, size, False)):
             return []
         if not would_sort(call.problem, self._precision, count, _width(rows), size, value(rows.by).device):
@@ -98,11 +99,6 @@ def _width(rows: Rows) -> int:
 
 def _sort_key(rows: Rows) -> tuple[Node, str]:
     return rows.by, str(value(rows.target).shape[rows.dim])
-
-
-def _is_input(node: Node) -> bool:
-    """Tell whether it is a view of one of the graph's inputs, and so may come again."""
-    return node.op == "placeholder" or (is_view(node) and _is_input(node.all_input_nodes[0]))
 
 
 def _fused(term: Term, is_update: bool, has_sort: bool) -> str:

@@ -1,6 +1,5 @@
 """Finds how much of what computes a sum's terms can run inside the sum."""
 
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ from cute_vsum.ir.functions import FUNCTIONS
 from cute_vsum.ops.tracing import UserTape
 from cute_vsum.runtime.checks import LABEL_TYPES
 from cute_vsum.runtime.typed import FLOATS
-from cute_vsum.support.torch_private import example_size
+from cute_vsum.support.torch_private import example_size, inductor
 
 MOST_INPUTS, MOST_STEPS = 8, 32
 REAL_TYPES = frozenset((torch.bool, *(getattr(torch, name) for name in FLOATS)))
@@ -21,6 +20,7 @@ COPIES = frozenset(("convert_element_type", "clone", "alias", "expand", "reshape
 ARITHMETIC = frozenset((*FUNCTIONS, *tracing.COMPOSITES, "relu")) - {"floor_divide"}
 GATHERS = frozenset(("index", "_unsafe_index", "gather", "embedding"))
 LOGIC = {f"bitwise_{name}": f"logical_{name}" for name in ("and", "or", "xor", "not")}
+STEPS = ARITHMETIC | COPIES | LOGIC.keys()
 
 
 class Read(NamedTuple):
@@ -49,6 +49,8 @@ class Fusion:
     def __init__(self, build: Builder, source: Node, dim: int) -> None:
         self._build, self._source, self._dim, self._like = build, source, dim, value(source)
         self._reaches: dict[Node, bool] = {}
+        # The types whose roundings this option of Inductor's asks it to keep.
+        self._rounded = (torch.float16, torch.bfloat16) if inductor().config.emulate_precision_casts else ()
 
     def term(self, takes_weights: bool, takes_steps: bool = True) -> Term:
         top = self._without_copies(self._source)
@@ -121,6 +123,8 @@ class Fusion:
         name, tensors = name_of(node), list(map(value, node.all_input_nodes))
         if not (name in ARITHMETIC or name in LOGIC) or node.kwargs or not self._is_whole(node):
             return False
+        if value(node).dtype in self._rounded:
+            return False
         gives_truth = name in LOGIC or (name in FUNCTIONS and FUNCTIONS[name].gives_truth)
         return gives_truth == (value(node).dtype is torch.bool) and all(
             map(self._is_real, (value(node), *tensors))
@@ -131,7 +135,9 @@ class Fusion:
             self._is_whole(node) and self._is_whole(node.all_input_nodes[0])
         ):
             return False
-        return self._is_real(value(node.all_input_nodes[0])) and value(node).is_floating_point()
+        given, own = value(node.all_input_nodes[0]), value(node)
+        is_rounding = own.dtype in self._rounded and own.dtype is not given.dtype
+        return self._is_real(given) and own.is_floating_point() and not is_rounding
 
     def _without_copies(self, node: Node) -> Node:
         return self._without_copies(node.all_input_nodes[0]) if self._is_copy(node) else node
@@ -173,26 +179,20 @@ class Fusion:
         )
 
 
-def gathered_terms(source: Any) -> list[Node]:
-    """Return the gathers of a sum's terms that outgrow their operands, and the steps after them."""
-
-    @cache
-    def behind(node: Node, depth: int) -> dict[Node, None]:
-        name, own = name_of(node), value(node)
-        if (
-            not isinstance(own, torch.Tensor)
-            or not is_same(own.shape, value(source).shape)
-            or depth > MOST_STEPS
-        ):
-            return {}
-        if name in GATHERS:
+def gathers_behind(source: Node) -> list[Node]:
+    """Return the gathers of a sum's terms that outgrow their operands, and that only such steps read."""
+    found, seen, pending = [], set[Node](), [source]
+    while pending and len(seen) <= MOST_STEPS:
+        node, own = pending[-1], value(pending.pop())
+        if node in seen or not isinstance(own, torch.Tensor) or not is_same(own.shape, value(source).shape):
+            continue
+        seen.add(node)
+        if name_of(node) in STEPS:
+            pending += node.all_input_nodes
+        elif name_of(node) in GATHERS and all(name_of(user) in STEPS for user in node.users):
             is_larger = example_size(own.numel()) > example_size(value(node.all_input_nodes[0]).numel())
-            return {node: None} if is_larger else {}
-        is_step = name in ARITHMETIC or name in LOGIC or name in COPIES
-        found = {step: None for given in node.all_input_nodes * is_step for step in behind(given, depth + 1)}
-        return found and {**found, node: None}
-
-    return list(behind(source, 0))
+            found += [node] * is_larger
+    return found
 
 
 class GraphTape(UserTape):

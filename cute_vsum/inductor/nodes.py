@@ -42,10 +42,14 @@ def is_view(node: Node) -> bool:
     return getattr(maker.target, "is_view", False)
 
 
+def base_of(node: Node) -> Node:
+    return base_of(node.all_input_nodes[0]) if is_view(node) else node
+
+
 def is_zero(node: Node) -> bool:
     if name_of(node) in RESHAPES | {"clone", "convert_element_type"}:
         return is_zero(node.all_input_nodes[0])
-    return name_of(node) == "full" and bool(node.args[1] == 0)
+    return name_of(node) == "full" and repr(node.args[1]) in ("0", "0.0")  # and not -0.0
 
 
 def is_same(first: Sequence[Any], second: Sequence[Any]) -> bool:

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from cute_vsum.inductor import calls, fusion, scatters
 from cute_vsum.inductor.by_index import SumsByIndex
-from cute_vsum.inductor.nodes import Builder, arguments_of, name_of, value
+from cute_vsum.inductor.nodes import Builder, arguments_of, base_of, name_of, value
 from cute_vsum.ir import MEAN, ROUND, Along, describe
 from cute_vsum.plan.groups import MOST_SCATTERED_COLUMNS
 from cute_vsum.runtime.checks import NAMES
@@ -21,6 +21,7 @@ from cute_vsum.runtime.typed import FLOATS
 from cute_vsum.support import torch_private, version
 
 DEVICES = ("cuda",)  # the tests add the CPU
+HIDDEN = "_embedding_bag_backward", "_embedding_bag_dense_backward", "put"
 DENSE = {"sum": ROUND, "mean": MEAN}
 
 logger = logging.getLogger("cute_vsum.backend")
@@ -68,17 +69,29 @@ def spare_saving(graph: Graph, precision: str, devices: Container[str]) -> None:
     sums = [
         own for own in graph.nodes if scatters.is_sum_by_index(own) and not _why_not(own, precision, devices)
     ]
-    # All constants, since equal ones are merged after this.
-    spared = [node for node in graph.nodes if sums and name_of(node) == "full"]
+    for node in graph.nodes:
+        if sums and name_of(node) == "full":  # all of them, since equal ones are merged after this
+            _mark(node, CheckpointPolicy.MUST_RECOMPUTE)
+    # Backward may read only what nobody can have changed: the graph's own tensors, and indices that it needs.
+    indices = {base_of(own) for node in sums for own in node.all_input_nodes}
     for node in sums:
-        if scatters.width_of(node) > MOST_SCATTERED_COLUMNS:
-            spared += fusion.gathered_terms(node.all_input_nodes[-1])
-    for node in spared:
-        if "recompute" not in node.meta:
-            node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
+        is_wide = scatters.width_of(node) > MOST_SCATTERED_COLUMNS
+        for gather in fusion.gathers_behind(node.all_input_nodes[-1]) if is_wide else ():
+            rows, *others = map(base_of, gather.all_input_nodes)
+            if rows.op != "placeholder" and indices.issuperset(others):
+                _mark(gather, CheckpointPolicy.MUST_RECOMPUTE)
+                _mark(rows, CheckpointPolicy.MUST_SAVE)
+
+
+def _mark(node: Node, policy: CheckpointPolicy) -> None:
+    """Tell the partitioner, as activation checkpointing does, unless that already has."""
+    node.meta = {"recompute": policy, "ac_graph_id": 0} | node.meta
 
 
 def replace_sums(graph: Graph, precision: str, devices: Container[str]) -> None:
+    for node in graph.nodes:
+        if name_of(node) in HIDDEN:
+            logger.info("%s is left to Inductor: its sum is inside a kernel of torch's", node)
     sums = [node for node in graph.nodes if scatters.is_sum_by_index(node) or name_of(node) in DENSE]
     if not (taken := [node for node in sums if _is_taken(node, precision, devices)]):
         return

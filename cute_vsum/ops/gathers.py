@@ -141,7 +141,7 @@ def _groups_of(saved: Saved) -> Index:
     mapping = saved.reduction.mapping
     assert isinstance(mapping, Grouped)
     if mapping.labels == "index":
-        return Index(saved.labels, mapping.negatives)
+        return Index(saved.labels.resolve_neg(), mapping.negatives)
     positions = torch.arange(
         saved.shape[saved.grouped_dim], dtype=saved.labels.dtype, device=saved.labels.device
     )

@@ -46,7 +46,7 @@ class Planner:
         run = summed[0]
         if not kept:
             is_span = len(summed) == 1 and run[1:] == self._dense_strides and count not in self._not_spans
-            if is_span and (is_total or self._any_order):
+            if is_span and (is_total or self._any_order) and not self.spec.problem.term.gathers:
                 readers = self._vectors if len(self._bytes) == 1 else self._span_readers(addresses)
                 return ("span", readers, bisect_left(self._row_counts, count), count.bit_length()), (count,)
             kept = [self._no_axis]

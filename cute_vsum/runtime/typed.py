@@ -37,7 +37,9 @@ class TypedReduction:
         self.reduction, self.names = reduction.replaced(result=result), reduction.names(len(tensors))
         types, negated = [NAMES[own.dtype] for own in operands], [own.is_neg() for own in operands]
         self.problem = problem = lower(reduction, types, result, negated, first.is_conj())
-        # Only the override updates a tensor. It has ruled out overlaps, and torch counts the write.
+        if any(negated[position] for position in problem.term.indices):
+            raise ValueError("rows has torch's negative bit set; pass its .resolve_neg()")
+        # Only the override and the backend update. They rule out overlaps, and torch counts the write.
         self.is_update = problem.skips_empty
         if problem.has_initial and not can_have_initial(problem):
             raise ValueError(

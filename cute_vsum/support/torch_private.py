@@ -102,6 +102,9 @@ _OVERRIDE = "library.Library._destroy", "_C.DisableTorchFunction"
 unregister, without_torch_function = map(_find, _OVERRIDE)
 check_override = partial(_require, *_OVERRIDE)
 
+# What torch.compile takes "inductor" for. It checks a mode and options, and applies them.
+inductor_backend = _find("_TorchCompileInductorWrapper")
+
 # For the benchmark.
 sleep, foreach_norm = _find("cuda._sleep"), _find("_foreach_norm")
 

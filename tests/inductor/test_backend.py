@@ -149,6 +149,32 @@ def test_a_gather_reads_the_values_from_before_a_change(compiled, device):
     assert all(map(torch.equal, own, plain))
 
 
+@pytest.mark.parametrize("scale", [None, 2])
+def test_backward_sees_the_rows_from_before_a_change(compiled, device, scale):
+    def function(bank, e, edges):
+        rows = F.embedding(edges[0], bank if scale is None else bank * scale)
+        total = added(rows * e[:, :1], edges, bank)
+        bank.add_(1)
+        return total
+
+    x, e, edges = inputs_on(device)
+    found = [
+        torch.autograd.grad(way(x.detach().clone(), e, edges).sum(), e)
+        for way in (compiled(function), function)
+    ]
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+def test_roundings_are_kept_on_request(compiled, device):
+    def function(x, edges):
+        return added(x[edges[0]].bfloat16().float(), edges, x)
+
+    x, edges = torch.rand(NODES, WIDTH, device=device), inputs_on(device)[2]
+    torch.testing.assert_close(
+        compiled(function, options={"emulate_precision_casts": True})(x, edges), function(x, edges)
+    )
+
+
 def test_a_target_is_updated_in_place(compiled, device):
     own, (x, e, edges) = compiled(lambda x, e, index: x.index_add_(0, index, e)), inputs_on(device)
     with torch.no_grad():
@@ -196,7 +222,8 @@ def test_the_cache_key_has_our_version_and_options(monkeypatch):
 def test_no_gathered_rows_and_no_zeros_are_saved_for_backward(compiled, device, caplog):
     def attention(x, e, edges):
         for _ in range(2):
-            x = added(x.index_select(0, edges[0]) * e[:, :1], edges, x) @ torch.eye(WIDTH, device=x.device)
+            x = x @ torch.eye(WIDTH, device=x.device)
+            x = added(x.index_select(0, edges[0]) * e[:, :1], edges, x)
         return x
 
     saved, given = [], inputs_on(device, 7, 300)
@@ -229,7 +256,7 @@ def test_a_users_pass_and_options_still_apply(compiled, device):
 
     step(compiled(function, options={"post_grad_custom_post_pass": look, "size-asserts": False}), *given)
     assert seen == [1, 1]
-    with pytest.raises(Exception, match="'precise' is no option"):
+    with pytest.raises(Exception, match="option precise"):
         compiled(function, options={"precise": True})(*given)
 
 

@@ -89,6 +89,15 @@ def test_every_input_of_a_function_is_gathered_unless_it_is_broadcast(device):
     )
 
 
+def test_one_term_of_a_negated_index(device):
+    x, weights = torch.tensor([1.0, 2, 4], device=device), torch.ones(1, device=device, requires_grad=True)
+    index, rows = torch._neg_view(torch.tensor([-1], device=device)), torch.tensor([2], device=device)
+    found = reduce(x, weights=weights, by=Groups.from_index(index, 2, rows=rows), precision="exact")
+    assert torch.autograd.grad(found, weights, x[:2] * 50)[0].item() == 400
+    with pytest.raises(ValueError, match="negative bit set"):
+        reduce(x, by=Groups.from_index(index, 2, rows=index))
+
+
 def test_nothing_to_gather(device):
     nothing = torch.zeros(0, dtype=torch.int64, device=device)
     for nodes in (0, 3):
