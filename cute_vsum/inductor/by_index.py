@@ -31,7 +31,7 @@ class SumsByIndex:
         self._build, self._precision, self._uses = build, precision, Counter(map(_sort_key, sums))
         self._sorts: dict[Any, list[Node]] = {}
 
-    def replacement(self, rows: Rows) -> tuple[Node, str]:
+    def replacement(self, node: Node, rows: Rows) -> tuple[Node, str]:
         """Return the updated target, and what was fused."""
         build, dtype, term = self._build, value(rows.target).dtype, self._term(rows)
         # A mean counts the zeros of a target that it includes.
@@ -46,7 +46,7 @@ class SumsByIndex:
                 call = self._call(rows, term := Term([Read(rows.source)]), True, dtype)
         if sort := self._shared_sort(rows, call):
             call = call.sorted_by(sort)
-        result = calls.update(build, call, rows.target) if is_update else calls.new_sum(build, call)
+        result = calls.update(build, call, rows.target, node) if is_update else calls.new_sum(build, call)
         if is_added_later:
             result = build.converted(build.call(aten.add.Tensor, rows.target, result), dtype)
         return result, _fused(term, is_update, bool(sort))

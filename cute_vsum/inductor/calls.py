@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from cute_vsum.inductor.nodes import Builder, Size, aten, is_view, value
+from cute_vsum.inductor.nodes import Builder, Size, aten, is_view, name_of, value
 from cute_vsum.ir import Problem, Reduction, lower
 from cute_vsum.ir.reduction import encode
 from cute_vsum.runtime.checks import NAMES
@@ -37,12 +37,16 @@ def new_sum(build: Builder, call: Call) -> Node:
     return build.call(ours.reduction.final, encode(reduction), tensors, list(numbers), size)
 
 
-def update(build: Builder, call: Call, target: Node) -> Node:
-    """Inductor lets the sum write the target itself if no later node reads that, even if the sum does."""
+def update(build: Builder, call: Call, target: Node, replaced: Node) -> Node:
+    """Inductor lets the sum write the target itself unless a later node reads that, which is too lenient.
+
+    It may compute an earlier reader later, take a view for a way of indexing, or count on any write to an
+    input. So the target is copied unless the replaced node is its only reader and its only writer.
+    """
     reduction, tensors, numbers, size = call
-    is_read = any(value(own).untyped_storage() is value(target).untyped_storage() for own in tensors)
-    # A view may be no more than a way of indexing to Inductor, which would then have us update a copy.
-    if is_read or is_view(target):
+    others = [own for own in target.users if own is not replaced and name_of(own) != "sym_size"]
+    is_written_back = all(name_of(own) == "copy_" and own.args[:2] == (target, replaced) for own in others)
+    if is_view(target) or target in tensors or not is_written_back:
         target = build.call(aten.clone.default, target, memory_format=torch.contiguous_format)
     given = {"reduction": encode(reduction), "tensors": tensors, "numbers": list(numbers), "size": size}
     functional = torch.ops.higher_order.auto_functionalized

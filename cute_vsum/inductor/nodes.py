@@ -9,6 +9,8 @@ from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.operator_schemas import normalize_function
 
+from cute_vsum.support.torch_private import example_size
+
 aten, prims = torch.ops.aten, torch.ops.prims
 
 Size = Any  # an int, or a node that gives one
@@ -50,6 +52,10 @@ def is_zero(node: Node) -> bool:
     if name_of(node) in RESHAPES | {"clone", "convert_element_type"}:
         return is_zero(node.all_input_nodes[0])
     return name_of(node) == "full" and repr(node.args[1]) in ("0", "0.0")  # and not -0.0
+
+
+def inverse_of(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
 
 
 def is_same(first: Sequence[Any], second: Sequence[Any]) -> bool:
@@ -115,6 +121,16 @@ class Builder:
         """Move a tensor to another's device."""
         device = value(other).device
         return node if value(node).device == device else self.call(prims.device_put.default, node, device)
+
+    def laid_out_like(self, node: Node, other: Node) -> Node:
+        """The strides of a graph's outputs, saved tensors among them, follow from those of its values."""
+        if is_same(value(node).stride(), value(other).stride()):
+            return node
+        order = sorted(range(value(other).dim()), key=lambda dim: -example_size(value(other).stride(dim)))
+        copy = self.call(
+            aten.clone.default, self.permuted(node, order), memory_format=torch.contiguous_format
+        )
+        return self.permuted(copy, inverse_of(order))
 
     def vector(self, index: Node, dim: int) -> Node:
         """Return an index that varies along one dimension alone as a vector: the same node for equal ones."""

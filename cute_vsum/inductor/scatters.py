@@ -12,6 +12,7 @@ from cute_vsum.inductor.nodes import (
     Size,
     arguments_of,
     aten,
+    inverse_of,
     is_same,
     name_of,
     prims,
@@ -19,6 +20,8 @@ from cute_vsum.inductor.nodes import (
     varying_dims,
 )
 from cute_vsum.support.torch_private import example_size
+
+IS_MEAN = {"sum": False, "add": False, "mean": True}  # by the `reduce` of torch's operators
 
 
 class Rows(NamedTuple):
@@ -35,7 +38,7 @@ class Rows(NamedTuple):
 
 def is_sum_by_index(node: Node) -> bool:
     name, arguments = name_of(node), arguments_of(node) if name_of(node) in _FORMS else {}
-    is_sum = arguments.get("accumulate", True) and arguments.get("reduce", "sum") in ("sum", "mean", "add")
+    is_sum = arguments.get("accumulate", True) and arguments.get("reduce", "sum") in IS_MEAN
     return name in _FORMS and is_sum and (name != "scatter" or "reduce" in arguments)
 
 
@@ -107,7 +110,7 @@ def _scatter(
             own: index if own == dim else _steps(build, index, place) for place, own in enumerate(dims)
         }
         rows = _at(build, target, positions, build.permuted(source, dims + others))
-    return rows._replace(is_mean=how == "mean", includes_self=includes_self)
+    return rows._replace(is_mean=IS_MEAN[how], includes_self=includes_self)
 
 
 def _index_put(build: Builder, target: Node, indices: Sequence[Node | None], values: Node, *_: Any) -> Rows:
@@ -183,7 +186,7 @@ def _at(build: Builder, target: Node, positions: dict[int, Node], source: Node) 
     def restore(rows: Node) -> Node:
         return build.permuted(
             build.reshaped(rows, [extents[dim] for dim in order]),
-            sorted(range(len(order)), key=order.__getitem__),
+            inverse_of(order),
         )
 
     rows = build.reshaped(build.permuted(target, order), [count, *columns])

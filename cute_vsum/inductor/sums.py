@@ -105,8 +105,8 @@ def replace_sums(graph: Graph, precision: str, devices: Container[str]) -> None:
     by_index = SumsByIndex(build, precision, forms.values())
     for node, rows in forms.items():
         with graph.inserting_before(node):
-            target, fused = by_index.replacement(rows)
-            results[node] = rows.restore(target)
+            target, fused = by_index.replacement(node, rows)
+            results[node] = build.laid_out_like(rows.restore(target), node)
         logger.info("%s is ours, with %s", node, fused)
     for node, result in results.items():  # only now, as the forms name the old nodes
         node.replace_all_uses_with(result)

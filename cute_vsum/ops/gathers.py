@@ -82,6 +82,7 @@ class Slopes:
 
     def gradient(self, position: int, factor: Tensor, of_divisor: bool = False) -> Tensor:
         """Take what broadcasts to the result, with any summed dimensions."""
+        factor = factor.real if factor.is_complex() else factor
         terms = self.times(Read(factor, self.groups), position, of_divisor)
         (shape, dtype), index = self._saved.inputs[position], self.reads[position].by
         result = torch.float32 if dtype in products.UNPROMOTED else dtype

@@ -40,7 +40,7 @@ def test_every_element_is_read_once(dense, dtype, workers, offset, length):
     ((spec, tile, _),) = plan_of(meta(length, dtype)).steps
     start = 4096 + offset * dtype.itemsize
     given = Arguments(
-        tile._replace(most_workers=workers), 0, 0, Data((start,), 0, (), ()), SpanSizes(length), ()
+        tile._replace(most_workers=workers), 0, 0, Data((start,), 0, (), (), (), ()), SpanSizes(length), ()
     )
     grid, span, _ = dense.describe_span(spec, given)
     seen = Counter()
@@ -49,5 +49,5 @@ def test_every_element_is_read_once(dense, dtype, workers, offset, length):
             place, share = dense.locate_in_span(spec, span, block)
         for thread in range(grid.threads):
             own = place._replace(thread=thread, member=thread)
-            seen.update(dense.add_share(spec, lambda _, state, vector: state + vector, [], share, own, 0))
+            seen.update(dense.add_share(spec, lambda _, state, vectors: sum(vectors, state), [], share, own, 0))
     assert seen == Counter(range(start, start + length * dtype.itemsize, dtype.itemsize))

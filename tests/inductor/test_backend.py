@@ -175,6 +175,40 @@ def test_roundings_are_kept_on_request(compiled, device):
     )
 
 
+def read_before(x, index, e):
+    earlier = x * 2
+    return earlier + x.scatter_add_(0, index, e)
+
+
+def written_after(x, index, e):
+    result = x.scatter_add(0, index, e)
+    x.mul_(2)
+    return result[1:]
+
+
+@pytest.mark.parametrize(
+    "function", [read_before, lambda x, *rest: read_before(x.cumsum(0), *rest), written_after]
+)
+def test_a_target_that_others_use_keeps_its_value(compiled, device, function):
+    others = torch.tensor([1, 1], device=device), torch.tensor([5.0, 6], device=device)
+    own, plain = torch.ones(3, device=device), torch.ones(3, device=device)
+    assert torch.equal(compiled(function)(own, *others), function(plain, *others))
+    assert torch.equal(own, plain)
+
+
+def test_a_result_has_the_strides_of_the_one_that_it_replaces(compiled, device):
+    def function(target, index, e):
+        return target.scatter_add(0, index.expand(-1, 6, -1), e).sin().expand(2, *target.shape)
+
+    own = compiled(function, dynamic=True)
+    for size in (7, 11):
+        target = torch.ones(5, 6, size, device=device).permute(2, 1, 0).requires_grad_()
+        others = torch.randint(size, (3, 1, 5), device=device), torch.ones(3, 6, 5, device=device)
+        results = own(target, *others), function(target, *others)
+        torch.testing.assert_close(*results, check_stride=True)
+        torch.testing.assert_close(*(torch.autograd.grad(result.sum(), target) for result in results))
+
+
 def test_a_target_is_updated_in_place(compiled, device):
     own, (x, e, edges) = compiled(lambda x, e, index: x.index_add_(0, index, e)), inputs_on(device)
     with torch.no_grad():

@@ -98,11 +98,21 @@ def test_the_stored_form_of_a_reduction():
     x, index = torch.tensor([3.0, -4, 12]), torch.tensor([0, 0, 1])
     text = (
         "(1, ('tensor', 'where'), ('where', ('square', ('abs', 0)), 1), ((0,), 'index', 'skipped', False, "
-        "'grouped'), False, 'root', 'exact', 'auto', 'float64')"
+        "False, 'grouped'), False, 'root', 'exact', 'auto', 'float64')"
     )
-    assert torch.ops.cute_vsum.reduction(text, [x, x < 9, index], [], 2)[0].tolist() == [5, 0]
+    assert torch.ops.cute_vsum.reduction(text, [x, x < 9, index], [], [], 2)[0].tolist() == [5, 0]
+    text = (
+        "(1, ('tensor', 'rows'), ('gather', ('formula', 1, 1, (('mul', 0, -1), ('abs', 1))), -1, 1, "
+        "'wrapped', (0,)), ((0,), 'index', 'skipped', False, False, 'grouped'), False, 'mean', "
+        "'high', 'auto', 'float32')"
+    )
+    assert torch.ops.cute_vsum.reduction(text, [x, index + 1, index], [], [2, -1], 3)[0].tolist() == [
+        8,
+        24,
+        -1,
+    ]
     with pytest.raises(ValueError, match=r"format version 2, .* upgrade cute_vsum"):
-        torch.ops.cute_vsum.reduction("(2, 'anything')", [x], [], None)
+        torch.ops.cute_vsum.reduction("(2, 'anything')", [x], [], [], None)
 
 
 @pytest.mark.parametrize("mode", [None, "reduce-overhead"])
@@ -182,7 +192,8 @@ def test_schemas_that_exported_programs_store():
         "cute_vsum::add_to_state(Tensor state, Tensor[] tensors, Tensor? weights, Tensor? where, "
         "str? transform, bool ignore_nan) -> Tensor",
         "cute_vsum::round_state(Tensor state, ScalarType dtype) -> Tensor",
-        "cute_vsum::reduction(str reduction, Tensor[] tensors, float[] numbers, SymInt? size) -> Tensor[]",
+        "cute_vsum::reduction(str reduction, Tensor[] tensors, Tensor[] scalars, float[] numbers, "
+        "SymInt? size) -> Tensor[]",
     ]
 
 

@@ -76,7 +76,7 @@ BAD_CALLS = [
     (TypeError, "or a norm", lambda x, out: norm(x.int(), ord=1, dtype=torch.int64)),
     (ValueError, "one of 'high', 'fast', 'exact'", lambda x, out: reduce(x, out, precision="low")),
     (ValueError, "strategy must be one of", lambda x, out: reduce(x, out, strategy=["auto"])),
-    (ValueError, "transform must be one of", lambda x, out: reduce(x, out, transform=abs)),
+    (ValueError, "transform must be one of", lambda x, out: reduce(x, out, transform="cube")),
     (ValueError, "only 'auto' is allowed", lambda x, out: reduce(x, dim=0, strategy="atomic")),
     (ValueError, "real types only", lambda x, out: reduce(x * 1j, transform="abs")),
     (ValueError, "real types only", lambda x, out: norm(x * 1j, out, ord=1)),

@@ -98,6 +98,12 @@ def test_one_term_of_a_negated_index(device):
         reduce(x, by=Groups.from_index(index, 2, rows=index))
 
 
+def test_a_complex_result_has_a_gradient(device):
+    x, index = torch.ones(2, device=device, requires_grad=True), torch.tensor([1, 1], device=device)
+    found = reduce(x, by=Groups.from_index(index, 2, rows=index), dtype=torch.complex64)
+    assert torch.autograd.grad(found, x, torch.full_like(found, 3 + 4j))[0].tolist() == [0, 6]
+
+
 def test_nothing_to_gather(device):
     nothing = torch.zeros(0, dtype=torch.int64, device=device)
     for nodes in (0, 3):
