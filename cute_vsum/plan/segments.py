@@ -108,4 +108,4 @@ def _with_gathers(spec: KernelSpec, log_lanes: int) -> KernelSpec:
     if not (is_lean and spec.shares_lookups and spec.kept_ndim == 2 and spec.arch == 90) or spec.takes_turns:
         return spec
     spare = (len(spec.readers) == 2) + (spec.finish == "alone")  # more blocks would spill
-    return spec._replace(min_blocks=(5, 6, 8)[spare])
+    return spec._replace(min_blocks=(4, 6, 8)[spare])

@@ -49,5 +49,7 @@ def test_every_element_is_read_once(dense, dtype, workers, offset, length):
             place, share = dense.locate_in_span(spec, span, block)
         for thread in range(grid.threads):
             own = place._replace(thread=thread, member=thread)
-            seen.update(dense.add_share(spec, lambda _, state, vectors: sum(vectors, state), [], share, own, 0))
+            seen.update(
+                dense.add_share(spec, lambda _, state, vectors: sum(vectors, state), [], share, own, 0)
+            )
     assert seen == Counter(range(start, start + length * dtype.itemsize, dtype.itemsize))

@@ -1,6 +1,6 @@
 """Operands that are read through an index. Their addresses are those of row 0 until this adds the row."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import cutlass
@@ -17,10 +17,11 @@ Spot = tuple[Addresses, Boolean]  # where a vector lies in each operand, and whe
 Sizes = Sequence[Sequence[Int64]]  # `arguments.Data.gathers`
 
 
-def followed(spec: KernelSpec, sizes: Sizes, batch: list[Spot]) -> list[Spot]:
+def followed(spec: KernelSpec, sizes: Sizes, spots: Iterable[Spot]) -> Iterable[Spot]:
     """The whole warp must call this."""
     if not sizes:
-        return batch
+        return spots
+    batch = list(spots)
     return [moved(spec, sizes, *pair) for pair in zip(batch, rows_of(spec, sizes, batch), strict=True)]
 
 

@@ -4,6 +4,7 @@ A member adds the same vectors in the same order wherever they lie, so a row's s
 its alignment.
 """
 
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import cutlass
@@ -132,10 +133,9 @@ def _read_batch(spec: KernelSpec, walk: Walk, index: Any, end: Any) -> list[Vect
     members = index.dtype(views.members)
     straight = plus(walk.addresses, times(index, views.summed.steps[0]))
     step = times(members, views.summed.steps[0])
-    batch = []
-    for load in range(spec.loads):
-        addresses = plus(straight, *axes.corrections(views.summed, index + load * members))
-        batch.append((addresses, load * members < end - index))
-        straight = plus(straight, step)
-    strides, batch = views.item_strides[: len(straight)], gathers.followed(spec, views.gathers, batch)
+    spots = (  # lazily: an address that waits for its load takes registers
+        (plus(start, *axes.corrections(views.summed, index + load * members)), load * members < end - index)
+        for load, start in enumerate(accumulate([step] * (spec.loads - 1), plus, initial=straight))
+    )
+    strides, batch = views.item_strides[: len(straight)], gathers.followed(spec, views.gathers, spots)
     return [vectors.read(spec, addresses, strides, present, True) for addresses, present in batch]
