@@ -279,7 +279,7 @@ def _result_type(reduction: Reduction, term: Factored, types: Sequence[str], out
         if result == "int64":
             result = reduction.default_float or ("float32" if term.is_computed else result)
     if dtypes.is_integer(result) and (reduction.default_float or not reduction.epilogue.is_identity):
-        raise TypeError(f"torch.{result} cannot hold a statistic, a mean or a norm; choose a float dtype")
+        raise TypeError(f"torch.{result} cannot hold a mean, a statistic or a norm; choose a float dtype")
     return result
 
 

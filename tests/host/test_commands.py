@@ -76,7 +76,7 @@ def test_benchmark(tmp_path):
 
 
 def test_the_other_suites_check_their_results_without_a_gpu():
-    left_out = {"main", "sweep", "cpu"} | (set() if find_spec("torch_geometric") else {"small"})
+    left_out = {"main", "sweep", "cpu"} | (set() if find_spec("torch_geometric") else {"small", "backend"})
     suites = sorted(set(SUITES) - left_out)
     output = run_python("-m", "cute_vsum.bench", "--suite", *suites, CUDA_VISIBLE_DEVICES="")
     assert {line.split(",")[0] for line in output.splitlines() if "right on the CPU" in line} == set(suites)
