@@ -55,7 +55,7 @@ def check_types(
             raise TypeError(f"where must be a bool tensor, not {dtype}; use .bool(), or pass it as weights")
         if position == term.weight and dtype.is_complex:
             raise TypeError(f"weights must be real, not {dtype}; sum with its .real and .imag apart")
-        if position in term.indices:
+        if position in [gather.by for gather in term.gathers]:  # torch 2.8 cannot trace `term.indices`
             check_labels(tensor, name)
         elif term.gathers and dtype.is_complex:
             raise TypeError(
