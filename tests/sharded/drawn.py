@@ -71,9 +71,12 @@ def _allowed_layouts(world, case, whole, meshes):
 
 
 def _whole_of(result):
-    """Gloo gathers bytes of any type."""
-    local, shape = result.to_local().contiguous(), (*result.shape, result.element_size())
-    as_bytes = local.reshape(-1).view(torch.uint8).view(*local.shape, shape[-1])
-    strides = torch.empty(shape, device="meta").stride()
-    spread = DTensor.from_local(as_bytes, result.device_mesh, result.placements, shape=shape, stride=strides)
-    return spread.full_tensor().contiguous().view(-1).view(result.dtype).view(result.shape)
+    """As bytes, and by hand: torch 2.8's full_tensor() fails on a shard that is empty in two dimensions."""
+    local, mesh = result.to_local().cpu().contiguous(), result.device_mesh
+    held = local.reshape(-1).view(torch.uint8).view(*local.shape, result.element_size())
+    for axis, placement in reversed(list(enumerate(result.placements))):
+        if not placement.is_replicate():
+            shards = [None] * mesh.size(axis)
+            torch.distributed.all_gather_object(shards, held, mesh.get_group(axis))
+            held = torch.cat(shards, placement.dim)
+    return held.contiguous().view(-1).view(result.dtype).view(result.shape)
