@@ -19,7 +19,7 @@ from cute_vsum.ir import Problem
 from cute_vsum.plan.arguments import SegmentSizes, SortSizes
 from cute_vsum.plan.groups import GroupedSum, GroupPlanner, Labels, Order, mark_words, node_words
 from cute_vsum.plan.planner import Planner
-from cute_vsum.plan.sort import key_bits, plan_sort, row_bits, scratch_words
+from cute_vsum.plan.sort import key_bits, plan_sort, result_words, row_bits, scratch_words
 from cute_vsum.plan.spec import UPLOAD_WORDS, KernelSpec, Plan, Step
 from cute_vsum.support import torch_private
 from cute_vsum.support.torch_private import current_device, current_stream
@@ -140,22 +140,26 @@ class GroupsLauncher(Launches):
 
 
 class Sort:
-    """Sorts indexes that differ only in their values. A result is one tensor: the words, then the offsets."""
+    """Sorts indexes that differ only in their values. A result is one tensor, as `plan.sort` lays it out."""
 
-    def __init__(self, index: Labels, rows: int, groups: int, is_sparse: bool, device: int) -> None:
-        self._run = _sort_launch(index.type, index.negatives, device).run
+    def __init__(
+        self, index: Labels, carried: Labels | None, rows: int, groups: int, is_sparse: bool, device: int
+    ) -> None:
+        self._run = _sort_launch(index.type, index.negatives, carried and carried.type, device).run
         self._allocate = allocator_for(device)
         self._rows, self._scratch_words = rows, scratch_words(rows)
-        self._words = rows + (rows if is_sparse else groups) // 2 + 1
+        self._words = result_words(rows, rows if is_sparse else groups, carried is not None)
         bits, first_span = (row_bits(groups), key_bits(groups)), 1 << rows.bit_length() >> 1
-        sizes = SortSizes(0, 0, 0, 0, index.stride, rows, groups, *bits, first_span, int(is_sparse))
-        self._settled = sizes[4:]
+        strides = index.stride, carried.stride if carried else 0
+        self._settled = SortSizes(0, 0, 0, 0, 0, *strides, rows, groups, *bits, first_span, int(is_sparse))[
+            5:
+        ]
 
-    def run(self, index: int, copy: int = 0, kept: Tensor | None = None) -> Tensor:
+    def run(self, index: int, carried: int, copy: int = 0, kept: Tensor | None = None) -> Tensor:
         """Also fill any copy of the keys. A kept result is filled anew only if that copy proves stale."""
         result = self._allocate((self._words,), (1,), torch.int64) if kept is None else kept
         words, scratch = result.data_ptr(), self._allocate((self._scratch_words,), (1,), torch.int64)
-        own = words + 8 * self._rows, scratch.data_ptr(), copy, int(kept is not None)
+        own = words + 8 * self._rows, scratch.data_ptr(), carried, copy, int(kept is not None)
         self._run((index, words, *own, *self._settled))
         return result
 
@@ -185,8 +189,8 @@ def _helper(program: str, result: str, index: int) -> Launch:
 
 
 @cache
-def _sort_launch(labels: str, negatives: str, index: int) -> Launch:
-    return Launch(plan_sort(labels, negatives, card_of(index)), index)
+def _sort_launch(labels: str, negatives: str, carried: str | None, index: int) -> Launch:
+    return Launch(plan_sort(labels, negatives, carried, card_of(index)), index)
 
 
 def _call_all(steps: Sequence[jit.Function], *arguments: Any) -> None:

@@ -78,9 +78,11 @@ class SortSizes(NamedTuple):
 
     offsets: int
     scratch: int
+    carried: int  # or null
     copy: int  # of the keys that are sorted, or null
     was_kept: int  # nonzero to sort only if the index differs from that copy
     label_stride: int
+    carried_stride: int
     rows: int
     groups: int
     row_bits: int

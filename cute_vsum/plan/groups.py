@@ -59,6 +59,7 @@ class Order(NamedTuple):
     is_sorted: bool = False  # or else they lie in order
     is_sparse: bool = False  # its offsets are
     is_fresh: bool = False  # the last launch made it
+    carries: bool = False  # the last gather's index
 
 
 class ScatterClass(NamedTuple):
@@ -139,7 +140,8 @@ class GroupPlanner:
         entries = rows[0] if order.is_sparse else job.groups
         logs = ((max(size, 1) - 1).bit_length() for size in (rows[0], job.width, entries))
         has_long_keys = order.is_sorted and sort.row_bits(job.groups) < sort.HALF_BITS
-        sorting = order.is_sorted, order.is_sparse, has_long_keys or job.named_rows > 2**NARROW_INDEX_BITS
+        is_wide = has_long_keys or job.named_rows > 2**NARROW_INDEX_BITS
+        sorting = order.is_sorted, order.is_sparse, order.carries, is_wide
         kind = SegmentClass(*sorting, labels, items, readers, len(columns), has_adjacent_rows, *logs)
         return kind, sum(columns, rows)
 

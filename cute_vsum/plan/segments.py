@@ -22,6 +22,7 @@ class SegmentClass(NamedTuple):
 
     is_sorted: bool
     is_sparse: bool
+    is_carried: bool
     is_wide: bool  # keys take part of the rows' half of a sort's words, or an index names rows past 2**30
     labels: str
     items: int
@@ -69,7 +70,13 @@ def segment_step(spec: KernelSpec, kind: SegmentClass, card: Card) -> Step:
     tile = SegmentTile(log_lanes, log_members, short_rows, log_leaf, max(log_slots + 3, 5), most_blocks)
     needs_flag = spec.is_bounds or spec.is_repair
     spec = _with_gathers(spec, log_lanes) if spec.problem.term.gathers else _with_occupancy(spec, log_length)
-    return Step(spec, tile, FIRST_PARTIAL_WORD if needs_flag else 0)
+    return Step(_with_carried_index(spec) if kind.is_carried else spec, tile, FIRST_PARTIAL_WORD * needs_flag)
+
+
+def _with_carried_index(spec: KernelSpec) -> KernelSpec:
+    types = list(spec.problem.operands)
+    types[spec.problem.term.indices[-1]] = "int32"
+    return spec._replace(problem=spec.problem._replace(operands=tuple(types)), carried="int32")
 
 
 def _log_leaf(spec: KernelSpec, log_slots: int, log_length: int) -> int:

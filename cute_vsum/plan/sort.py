@@ -6,9 +6,12 @@ out of range. The sort orders *words*, each with a key above a row's number.
 *Dense* offsets have an entry for each group. Where most groups are empty, *sparse* ones have an entry for
 each word instead: the position of the first word with its key. So the last word of each group stands for
 that group, and all others for empty ones.
+
+A sort can *carry* the index of a gather, which a sum would otherwise look up at random for each word. After
+the offsets then come that index's entries in the words' order, and a copy in their own, both as int32.
 """
 
-from typing import Final
+from typing import Any, Final
 
 from cute_vsum.plan.grids import SortTile, ceil_div
 from cute_vsum.plan.spec import FIRST_PARTIAL_WORD, KernelSpec, Plan, Step
@@ -47,13 +50,22 @@ def prefers_sparse(rows: int, groups: int) -> bool:
     return rows > 0 and groups >= min(LEAST_SPARSE_GROUPS_PER_ROW * rows, MOST_SORTED)
 
 
+def carried_start(entries: Any) -> Any:
+    """Return the bytes from the offsets to any carried entries."""
+    return 4 * (entries + 1)
+
+
+def result_words(rows: int, entries: int, carries: bool) -> int:
+    return rows + entries // 2 + 1 + rows * carries
+
+
 def scratch_words(rows: int) -> int:
     """Return the memory for a second array of words, and then for each share's int32 counts."""
     return rows + min(ceil_div(rows + 1, DIGITS * SORT_LOADS), MOST_RUNS * RUN_SHARES) * (DIGITS // 2)
 
 
-def plan_sort(labels: str, negatives: str, card: Card) -> Plan:
+def plan_sort(labels: str, negatives: str, carried: str | None, card: Card) -> Plan:
     spec = KernelSpec("sort", card.arch, mapping="sort", labels=labels, negatives=negatives, loads=SORT_LOADS)
-    spec = spec._replace(max_threads=DIGITS, min_blocks=SORT_BLOCKS_PER_MULTIPROCESSOR)
+    spec = spec._replace(carried=carried, max_threads=DIGITS, min_blocks=SORT_BLOCKS_PER_MULTIPROCESSOR)
     blocks = min(SORT_BLOCKS_PER_MULTIPROCESSOR * card.multiprocessors, MOST_RUNS * RUN_SHARES)
     return [Step(spec, SortTile(blocks), FIRST_PARTIAL_WORD + MOST_PASSES * MOST_RUNS * DIGITS // 2)]

@@ -72,6 +72,7 @@ class KernelSpec(NamedTuple):
     negatives: str = "skipped"  # as in `ir.mappings.Grouped`
     is_thin: bool = False  # a sum by offsets has about as many groups as rows, or more
     is_sparse: bool = False  # a sorted index's offsets, as `plan.sort` explains
+    carried: str | None = None  # the type of the rows that a sort carries, as `plan.sort` explains
     shares_lookups: bool = False  # the lanes that read one row each look up a different one in its index
 
     @property

@@ -12,6 +12,7 @@ from cute_vsum.launcher import GroupsLauncher, Write
 from cute_vsum.plan.accumulators import choose_accumulator
 from cute_vsum.plan.groups import GroupedSum, Labels, Order
 from cute_vsum.plan.layout import coalesce
+from cute_vsum.plan.sort import MOST_SORTED, carried_start
 from cute_vsum.plan.spec import VECTOR_BYTES
 from cute_vsum.runtime.checks import NAMES
 from cute_vsum.runtime.layout import Layout
@@ -33,13 +34,14 @@ class GroupsLayout(Layout):
         stride = 1 if self._is_negated else labels.stride(0)
         self._labels = Labels(NAMES[labels.dtype], stride, mapping.negatives)
         self._scatters = is_index and self._launcher.scatters(self.job)
-        self._order, self._sorter = Order(), None
+        self._order = Order()
+        self._sorter: Sorter | None = None
         if mapping.is_sorted and not self._scatters:
             self._labels, self._order = Labels("int32"), Order(True)
         elif is_index and not self._scatters:
             request = Request(self.job.rows[0], size, mapping.negatives, self._launcher.is_sparse(self.job))
-            self._sorter = Sorter(self._labels, request, typed.index)
-            self._labels, self._order = Labels("int32"), Order(True, request.is_sparse, True)
+            self._sorter = Sorter(self._labels, request, typed.index, carried := self._carry(request))
+            self._labels, self._order = Labels("int32"), Order(True, request.is_sparse, True, bool(carried))
         self._zeroes = self._order.is_sparse and not mapping.skips_empty
         self._writes: dict[Any, Write] = {}
 
@@ -54,13 +56,26 @@ class GroupsLayout(Layout):
         if self._is_negated:
             address = (labels := labels.resolve_neg().contiguous()).data_ptr()
         if self._sorter is not None:
-            sort = self._sorter.sort(labels, address, extras.sorts)
+            carried = addresses[self._carried] if self._order.carries else 0
+            sort = self._sorter.sort(labels, address, extras.sorts, carried)
             address = (order := sort.data_ptr()) + 8 * self.job.rows[0]
+            if carried:
+                addresses[self._carried] = address + self._carried_start
         elif self._order.is_sorted:
             order, address = addresses[count + 1 : given]
         addresses[count:given] = ()
         addresses += extras.numbers + self.gathers
         write(addresses, address, order, out.zero_ if self._zeroes else extras.before_write)
+
+    def _carry(self, request: Request) -> Labels | None:
+        """Have a GPU's sort carry the last gather's index, if int32 can tell its rows from all others."""
+        problem = self.typed.problem
+        if self.typed.index is None or not 0 < self.job.named_rows <= MOST_SORTED:
+            return None
+        self._carried = problem.term.indices[-1]
+        self._carried_start = carried_start(request.rows if request.is_sparse else request.groups)
+        stride = self.job.rows[1 + self._carried]
+        return Labels(problem.operands[self._carried], stride) if stride else None
 
     def _prepare(self, addresses: list[int]) -> Write:
         launcher: GroupsLauncher = self._launcher

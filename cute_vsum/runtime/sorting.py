@@ -32,35 +32,41 @@ class Request(NamedTuple):
 
 
 class Sorter:
-    """Serves indexes of one type and stride, on one CUDA device or else the CPU."""
+    """Serves indexes of one type and stride, on one CUDA device or else the CPU, where nothing is carried."""
 
-    def __init__(self, labels: Labels, request: Request, device: int | None) -> None:
-        self._request, self._device = request, device or 0
+    def __init__(
+        self, labels: Labels, request: Request, device: int | None, carried: Labels | None = None
+    ) -> None:
+        self._request, self._device, self._carries = request, device or 0, carried is not None
         rows, groups, _, is_sparse = request
-        self._on_gpu = None if device is None else launcher.Sort(labels, rows, groups, is_sparse, device)
+        self._on_gpu = (
+            None if device is None else launcher.Sort(labels, carried, rows, groups, is_sparse, device)
+        )
 
-    def sort(self, index: Tensor, address: int, kept: dict[Any, Kept] | None = None) -> Tensor:
+    def sort(
+        self, index: Tensor, address: int, kept: dict[Any, Kept] | None = None, carried: int = 0
+    ) -> Tensor:
         """A kept sort serves one stream, or one capture on it. So every replay of a graph sorts anew."""
         place = None
         if kept is not None and self._request.groups <= MOST_SORTED:  # the copy has 32 bits for a key
             place = streams.current_place(self._device) if self._on_gpu else ()
         if kept is None or place is None:
-            return self._on_gpu.run(address) if self._on_gpu else _packed(index, self._request)
-        if (known := kept.get(key := (place, self._request))) is not None:
+            return self._on_gpu.run(address, carried) if self._on_gpu else _packed(index, self._request)
+        if (known := kept.get(key := (place, self._request, self._carries))) is not None:
             if self._on_gpu:  # which finds out by itself if it must sort again
-                return self._on_gpu.run(address, known[1].data_ptr(), known[0])
+                return self._on_gpu.run(address, carried, known[1].data_ptr(), known[0])
             if torch.equal(known[1], index):
                 return known[0]
         if len(kept) >= MAX_KEPT_SORTS:
             kept.clear()
-        kept[key] = known = self._new_to_keep(index, address)
+        kept[key] = known = self._new_to_keep(index, address, carried)
         return known[0]
 
-    def _new_to_keep(self, index: Tensor, address: int) -> Kept:
+    def _new_to_keep(self, index: Tensor, address: int, carried: int) -> Kept:
         if not self._on_gpu:
             return _packed(index, self._request), index.clone()
         copy = launcher.allocator_for(self._device)((self._request.rows,), (1,), torch.int32)
-        return self._on_gpu.run(address, copy.data_ptr()), copy
+        return self._on_gpu.run(address, carried, copy.data_ptr()), copy
 
 
 def unpacked(sort: Tensor, request: Request) -> tuple[Tensor, Tensor]:

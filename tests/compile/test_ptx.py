@@ -145,7 +145,8 @@ def test_lists_and_states(ptx_of, arch):
 
 @pytest.mark.parametrize("arch", CARDS)
 def test_the_sort(ptx_of, arch):
-    assert ptx_of(plan_sort("int32", "wrapped", CARDS[arch])[0].spec).count(".entry") == 2
+    for carried in (None, "int64"):
+        assert ptx_of(plan_sort("int32", "wrapped", carried, CARDS[arch])[0].spec).count(".entry") == 2
 
 
 @pytest.mark.parametrize("precision", ["high", "exact"])

@@ -8,7 +8,7 @@ import torch
 import cute_vsum
 from cute_vsum.device import workspace
 from cute_vsum.plan.groups import Labels
-from cute_vsum.plan.sort import DIGITS, SORT_LOADS, row_bits
+from cute_vsum.plan.sort import DIGITS, SORT_LOADS, carried_start, row_bits
 from cute_vsum.runtime import sorting
 
 pytestmark = pytest.mark.gpu
@@ -47,6 +47,25 @@ def test_a_new_sort_and_a_kept_one(seed):
         index.data[rows - changed :].random_(groups)
         assert_sorts(sort(index, request, kept), index, request)
     assert len(kept) == 1
+    assert not any(buffer.any() for buffer in workspace.buffers())
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_what_a_sort_carries_follows_either_vector(seed):
+    rng = random.Random(seed)
+    rows, groups = rng.choice([2, TILE + 1, 70_001, 2_000_001]), rng.choice([1, 510, 511, 5_000_000])
+    request, kept = sorting.Request(rows, groups, is_sparse=rng.random() < 0.4), {}
+    index = torch.randint(-1, groups, (rows,), device="cuda")
+    name, reach = rng.choice([("int32", 2**20), ("int64", 2**32)])
+    carried = torch.randint(-reach, reach, (rows, 3), dtype=getattr(torch, name), device="cuda")[:, 1]
+    sorter = sorting.Sorter(Labels("int64"), request, index.get_device(), Labels(name, 3))
+    for changed in (index[:0], index[:0], carried[-1:], index[:1], carried):
+        changed.data.random_(groups)
+        found = sorter.sort(index, index.data_ptr(), kept, carried.data_ptr())
+        assert_sorts(found, index, request)
+        start = 2 * rows + carried_start(rows if request.is_sparse else groups) // 4
+        expected = carried[index.sort(stable=True).indices].clamp(1 - 2**31, 2**31 - 1)
+        assert torch.equal(found.view(torch.int32)[start : start + rows], expected.int())
     assert not any(buffer.any() for buffer in workspace.buffers())
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from cutlass import Boolean, Int64
+from cutlass import Boolean, Int32, Int64
 
 from cute_vsum.ir.dtypes import TYPES
 from cute_vsum.kernels.load import axes, gathers, vectors
@@ -71,6 +71,10 @@ def load_word(words: Int64, position: Any, present: Boolean) -> Int64:
     """Load one of a sort's words."""
     halves = memory.load_words(words + 8 * Int64(position), 8, present, False)
     return elements.decode("int64", halves, 1, 0)[0]
+
+
+def load_int32(array: Int64, position: Any, present: Boolean) -> Int32:
+    return Int32(memory.load_words(array + 4 * Int64(position), 4, present, False)[0])
 
 
 def group_of(spec: KernelSpec, label: Any, groups: Any) -> Any:

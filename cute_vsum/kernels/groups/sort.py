@@ -1,8 +1,8 @@
 """A stable radix sort of an index, over only the bits that its keys have. `plan.sort` has the terms.
 
 It is one launch, in phases: each pass counts one digit of the words and then places them, and the last phase
-finds the offsets. A sort that was kept is first compared with its index, and the launch then returns at once
-unless they differ.
+finds the offsets and orders what is carried. A sort that was kept is first compared with its sources, and the
+launch then returns at once unless they differ.
 """
 
 from typing import NamedTuple
@@ -12,7 +12,8 @@ from cutlass import Boolean, Constexpr, Int32, Int64, cute
 
 from cute_vsum.ir.dtypes import TYPES
 from cute_vsum.kernels.finish import repair
-from cute_vsum.kernels.groups import operands, ranks
+from cute_vsum.kernels.groups import carried, operands, ranks
+from cute_vsum.kernels.groups.carried import Carried
 from cute_vsum.kernels.groups.ranks import Digit, Stage
 from cute_vsum.kernels.primitives import control, memory, tasks
 from cute_vsum.kernels.primitives.arithmetic import where
@@ -32,6 +33,7 @@ class Index(NamedTuple):
     rows: Int32
     groups: Int64
     copy: Int64  # of the keys that were sorted; null unless the sort is kept
+    carried: Carried
 
 
 class Sort(NamedTuple):
@@ -90,6 +92,10 @@ def sort_kernel(spec: Constexpr[KernelSpec], job: Sort, was_kept: Boolean) -> No
         if task >= last:
             _clear_runs(job, task - last)
             _find_offsets(job, task - last)
+            if cutlass.const_expr(spec.carried):
+                carried.put_in_order(
+                    spec, job.source.carried, job.words, job.row_bits, task - last, job.searches
+                )
         elif phase & 1 == 0:
             _count(spec, job, stage, phase >> 1, task - phase * job.shares)
         else:
@@ -101,12 +107,14 @@ def sort_kernel(spec: Constexpr[KernelSpec], job: Sort, was_kept: Boolean) -> No
 def _describe(spec: KernelSpec, given: Arguments) -> Sort:
     sizes, most_blocks = given.sizes, given.tile.blocks
     stride = sizes.label_stride * TYPES[spec.labels].size
-    index = Index(given.data.operands[0], stride, Int32(sizes.rows), sizes.groups, sizes.copy)
     passes, tiles = ceil_div(sizes.key_bits, DIGIT_BITS), ceil_div(sizes.rows + 1, DIGITS * spec.loads)
     share_tiles, entries = ceil_div(tiles, most_blocks), where(sizes.is_sparse != 0, sizes.rows, sizes.groups)
+    own = carried.describe(spec, sizes, entries)
+    index = Index(given.data.operands[0], stride, Int32(sizes.rows), sizes.groups, sizes.copy, own)
     bits = sizes.row_bits, ceil_div(sizes.key_bits, passes), passes
     shares = ceil_div(tiles, share_tiles), share_tiles * (DIGITS * spec.loads)
     searches = cutlass.min(ceil_div(entries + 1, DIGITS), most_blocks)
+    searches = cutlass.max(searches, shares[0]) if spec.carried else searches
     arrays = given.data.out, sizes.scratch, sizes.offsets, given.workspace
     counts = map(Int32, (*bits, *shares, searches, sizes.first_span))
     return Sort(index, *arrays, Int32(entries), sizes.is_sparse != 0, *counts)
@@ -120,15 +128,11 @@ def _keys_of(spec: KernelSpec, index: Index, rows: list[Int32]) -> list[Int64]:
 
 
 def _differs(spec: KernelSpec, index: Index, rows: list[Int32]) -> Boolean:
-    copies = [_load_int32(index.copy, row, row < index.rows) for row in rows]
-    differs = Boolean(False)
+    copies = [operands.load_int32(index.copy, row, row < index.rows) for row in rows]
+    differs = carried.differs(spec, index.carried, rows) if spec.carried else Boolean(False)
     for row, key, copy in zip(rows, _keys_of(spec, index, rows), copies, strict=True):
         differs |= (row < index.rows) & (Int32(key) != copy)
     return differs
-
-
-def _load_int32(array: Int64, position: Int32, present: Boolean) -> Int32:
-    return Int32(memory.load_words(array + 4 * Int64(position), 4, present, False)[0])
 
 
 def _before_pass(job: Sort, turn: Int32) -> Int64:
@@ -156,6 +160,8 @@ def _count(spec: KernelSpec, job: Sort, stage: Stage, turn: Int32, share: Int32)
     for first in cutlass.range(share * job.share_rows, end, DIGITS * spec.loads, unroll=1):
         if turn == 0:
             _count_tile(spec, job, stage, turn, first + thread, True)
+            if cutlass.const_expr(spec.carried):
+                carried.copy_tile(spec, job.source.carried, first + thread)
         else:
             _count_tile(spec, job, stage, turn, first + thread, False)
     cute.arch.sync_threads()
@@ -205,11 +211,13 @@ def _counts_of_own_digit(job: Sort, turn: Int32, share: Int32) -> tuple[Int32, I
     """Return its count in all shares, and in those before this one."""
     thread, own_run = cute.arch.thread_idx()[0], share // RUN_SHARES
     runs = [
-        _load_int32(_run_counts(job, turn), run * DIGITS + thread, run * RUN_SHARES < job.shares)
+        operands.load_int32(_run_counts(job, turn), run * DIGITS + thread, run * RUN_SHARES < job.shares)
         for run in range(MOST_RUNS)
     ]
     beside = [own_run * RUN_SHARES + step for step in range(RUN_SHARES - 1)]
-    earlier = [_load_int32(_share_counts(job), other * DIGITS + thread, other < share) for other in beside]
+    earlier = [
+        operands.load_int32(_share_counts(job), other * DIGITS + thread, other < share) for other in beside
+    ]
     earlier += [where(run < own_run, count, 0) for run, count in enumerate(runs)]
     return sum(runs, Int32(0)), sum(earlier, Int32(0))
 

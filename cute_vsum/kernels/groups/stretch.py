@@ -146,8 +146,16 @@ def _look_up(spec: KernelSpec, tree: Tree, team: Team, position: Any, present: B
         if spec.mapping == "sorted"
         else position
     )
-    spot = axes.plus(team.addresses, axes.times(own, tree.operands.row_strides)), present
+    spot = _in_row(spec, tree, team, own, position), present
     return own, *map(axes.index_type(spec), gathers.rows_of(spec, tree.operands.gathers, [spot])[0])
+
+
+def _in_row(spec: KernelSpec, tree: Tree, team: Team, row: Any, position: Any) -> Addresses:
+    """An index that the sort carried lies in the order of the positions."""
+    steps = list(axes.times(row, tree.operands.row_strides))
+    if spec.carried:
+        steps[spec.problem.term.indices[-1]] = 4 * Int64(position)
+    return axes.plus(team.addresses, steps)
 
 
 def _read_found(
@@ -170,7 +178,9 @@ def _read_batch(spec: KernelSpec, tree: Tree, team: Team, position: Any, left: I
         first = tree.order + 8 * Int64(position)
         words = [first + Int64(8 * load * team.members) for load in range(spec.loads)]
         rows = [_sorted_row(spec, tree, *pair) for pair in zip(words, present, strict=True)]
-        places = [axes.plus(team.addresses, axes.times(row, strides)) for row in rows]
+        places = [
+            _in_row(spec, tree, team, row, position + load * team.members) for load, row in enumerate(rows)
+        ]
     else:
         places = [axes.plus(team.addresses, axes.times(position, strides))]
         step = axes.times(team.members, strides)
