@@ -20,9 +20,9 @@ def new_sorts(monkeypatch):
     """Return a list that gains an entry for each sort that is not a kept one."""
     made, sort = [], Sorter.sort
 
-    def counted(sorter, index, address, kept=None):
+    def counted(sorter, index, address, kept=None, carried=0):
         before = [known for known, _ in (kept or {}).values()]
-        found = sort(sorter, index, address, kept)
+        found = sort(sorter, index, address, kept, carried)
         made.extend([1] * all(found is not known for known in before))
         return found
 

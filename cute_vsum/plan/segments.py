@@ -114,5 +114,7 @@ def _with_gathers(spec: KernelSpec, log_lanes: int) -> KernelSpec:
     is_lean = spec.accumulator.is_lean and spec.problem.is_light and spec.node_words <= 4
     if not (is_lean and spec.shares_lookups and spec.kept_ndim == 2 and spec.arch == 90) or spec.takes_turns:
         return spec
-    spare = (len(spec.readers) == 2) + (spec.finish == "alone")  # more blocks would spill
-    return spec._replace(min_blocks=(4, 6, 8)[spare])
+    is_bare = len(spec.readers) == 2  # more blocks than these would spill
+    if spec.finish == "alone":
+        return spec._replace(min_blocks=8 if is_bare else 6)
+    return spec._replace(min_blocks=6 + (spec.items == 4) if is_bare else 4)
