@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 
-from cute_vsum import distributed, runtime
+from cute_vsum import runtime, sharding
 from cute_vsum.ir import Reduction, Transform
 from cute_vsum.ops import exact_states
 from cute_vsum.runtime import checks, states, stored_state
@@ -54,7 +54,7 @@ class ExactSum:
     def _check(
         self, reduction: Reduction, tensors: Sequence[torch.Tensor], others: list[torch.Tensor]
     ) -> None:
-        if distributed.has_dtensor([*tensors, *others]):
+        if sharding.has_dtensor([*tensors, *others]):
             raise TypeError(
                 "an ExactSum holds one rank's total, and takes no DTensor; add its .to_local() and call "
                 "all_reduce over the ranks that shard it, or call reduce on it with precision='exact'"
@@ -94,7 +94,7 @@ class ExactSum:
 
     def all_reduce(self, group: "dist.ProcessGroup | None" = None) -> Self:
         """Replace each rank's total with the sum of all ranks' totals, in one integer all-reduce."""
-        distributed.add_states(self._state, [distributed.checked_group(group)])
+        sharding.add_states(self._state, [sharding.checked_group(group)])
         return self
 
     def result(self, dtype: torch.dtype = torch.float64) -> torch.Tensor:

@@ -16,8 +16,9 @@ from cute_vsum import jit
 from cute_vsum.device.card import card_of
 from cute_vsum.device.workspace import workspace_for
 from cute_vsum.ir import Problem
-from cute_vsum.plan.arguments import SegmentSizes, SortSizes
+from cute_vsum.plan.arguments import OrderedSizes, SegmentSizes, SortSizes
 from cute_vsum.plan.groups import GroupedSum, GroupPlanner, Labels, Order, mark_words, node_words
+from cute_vsum.plan.ordered import plan_ordered
 from cute_vsum.plan.planner import Planner
 from cute_vsum.plan.sort import key_bits, plan_sort, result_words, row_bits, scratch_words
 from cute_vsum.plan.spec import UPLOAD_WORDS, KernelSpec, Plan, Step
@@ -94,7 +95,7 @@ class Launcher(Launches):
         directory.frombytes(bytes(8 * (-len(directory) % UPLOAD_WORDS)))
         copy = allocator_for(self._index)((len(directory),), (1,), torch.int64)
         source, target = directory.buffer_info()[0], copy.data_ptr()
-        upload = _helper("upload", "int64", self._index)
+        upload = _helper("upload", "none", Problem(), self._index)
         for offset in range(0, 8 * len(directory), 8 * UPLOAD_WORDS):
             upload.run((source + offset, target + offset))
         self[kind].run((target, *targets, *sizes))
@@ -164,8 +165,12 @@ class Sort:
         return result
 
 
-def round_state(state: int, result: str, out: int, index: int) -> None:
-    _helper("round_state", result, index).run((state, out))
+def round_states(problem: Problem, data: Values, outputs: int, index: int) -> None:
+    _helper("round_state", "states", problem, index).run((*data, outputs))
+
+
+def add_in_order(problem: Problem, is_aligned: bool, data: Values, sizes: OrderedSizes, index: int) -> None:
+    _ordered_launch(problem, is_aligned, index).run((*data, *sizes))
 
 
 @cache
@@ -182,15 +187,19 @@ def allocator_for(index: int) -> Callable[[Sequence[int], Sequence[int], torch.d
 
 
 @cache
-def _helper(program: str, result: str, index: int) -> Launch:
-    """Return a program that has one operand and no sizes, and so needs no plan."""
-    spec = KernelSpec(program, card_of(index).arch, Problem(result=result), mapping="none")
-    return Launch([Step(spec, (), 0)], index)
+def _helper(program: str, mapping: str, problem: Problem, index: int) -> Launch:
+    """Return a program that needs no plan."""
+    return Launch([Step(KernelSpec(program, card_of(index).arch, problem, mapping=mapping), (), 0)], index)
 
 
 @cache
 def _sort_launch(labels: str, negatives: str, carried: str | None, index: int) -> Launch:
     return Launch(plan_sort(labels, negatives, carried, card_of(index)), index)
+
+
+@cache
+def _ordered_launch(problem: Problem, is_aligned: bool, index: int) -> Launch:
+    return Launch(plan_ordered(problem, is_aligned, card_of(index)), index)
 
 
 def _call_all(steps: Sequence[jit.Function], *arguments: Any) -> None:

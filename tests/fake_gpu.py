@@ -16,7 +16,7 @@ STREAM = 0x5EA
 
 def _forget():
     caches.forget()
-    for cached in (launcher.allocator_for, launcher._helper, launcher._sort_launch):
+    for cached in (launcher.allocator_for, launcher._helper, launcher._sort_launch, launcher._ordered_launch):
         cached.cache_clear()
 
 

@@ -1,6 +1,7 @@
 """Runs Python in a new process, with this checkout importable."""
 
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -29,3 +30,12 @@ def finish(process, status=0, timeout=240):
 
 def run_python(*arguments, status=0, **options):
     return finish(start_python(*arguments, **options), status)
+
+
+def torchrun(ranks, *arguments, **options):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = (
+        f"-m torch.distributed.run --nproc-per-node={ranks} --master-addr=127.0.0.1 --master-port={port}"
+    )
+    return run_python(*launcher.split(), *arguments, **LOOPBACK, **options)

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from cute_vsum import distributed, runtime
+from cute_vsum import runtime, sharding
 from cute_vsum.api import dispatch, magnitudes
 from cute_vsum.api.arguments import as_list
 from cute_vsum.api.groups import Groups
@@ -58,7 +58,7 @@ def clip_grad_norm_(
     reduction = describe(Listed(), value=value, epilogue=epilogue, precision=own_precision, result="float64")
     if group is not None:
         is_exact = precision == "exact" and order != inf
-        gradients = distributed.listed_for(group, is_exact, partial(_gradients_of, parameters, is_stage=True))
+        gradients = sharding.listed_for(group, is_exact, partial(_gradients_of, parameters, is_stage=True))
     elif not (gradients := _gradients_of(parameters, is_stage=False)):
         return torch.zeros(())
 
@@ -100,21 +100,21 @@ def _gradients_of(parameters: Tensor | Iterable[Tensor], is_stage: bool) -> list
 def _norm(reduction: Reduction, gradients: list[Tensor], order: float, group: Any) -> tuple[Tensor, Batches]:
     dense = partial(_dense, order)
     if order == inf:
-        return distributed.largest(group, gradients, dense), _batches_of(gradients)
+        return sharding.largest(group, gradients, dense), _batches_of(gradients)
     if group is not None:
-        return distributed.run_across(group, reduction, gradients, None, dense), _batches_of(gradients)
+        return sharding.run_across(group, reduction, gradients, None, dense), _batches_of(gradients)
     call = runtime.find(reduction, gradients, None, None)
     if call is not None and set(types := [gradient.dtype for gradient in gradients]).issubset(SCALABLE):
         by_type = (compress(gradients, map(is_, types, repeat(dtype))) for dtype in dict.fromkeys(types))
         return call.run(gradients)[0], list(map(list, by_type))
-    kinds = distributed.kinds_of(gradients)
+    kinds = sharding.kinds_of(gradients)
     firsts = [kind.local[0] for kind in kinds]
     is_ready = all(own.layout == torch.strided and REAL_TYPES.get(own.dtype) == own.dtype for own in firsts)
     summed = gradients if is_ready else dense(gradients)
     if all(kind.mesh is None and kind.local[0].device == firsts[0].device for kind in kinds):
         total = dispatch.run(reduction, summed, None)
     else:
-        total = distributed.run_list(reduction, summed, None, kinds if is_ready else ())
+        total = sharding.run_list(reduction, summed, None, kinds if is_ready else ())
     return total, list(map(_elements_of, kinds))
 
 
@@ -143,10 +143,10 @@ def _distinct_values(gradient: Tensor) -> Tensor:
 
 
 def _batches_of(gradients: Tensors) -> Batches:
-    return list(map(_elements_of, distributed.kinds_of(gradients)))
+    return list(map(_elements_of, sharding.kinds_of(gradients)))
 
 
-def _elements_of(kind: distributed.Kind) -> Tensors:
+def _elements_of(kind: sharding.Kind) -> Tensors:
     if kind.local[0].layout == torch.strided:
         return kind.local
     if not kind.local[0].is_sparse:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 
-from cute_vsum import distributed
+from cute_vsum import sharding
 from cute_vsum.api import inputs, jagged, magnitudes
 from cute_vsum.api.arguments import Dims, key_of, reduction_of
 from cute_vsum.api.groups import Groups, grouping_of
@@ -51,6 +51,7 @@ def run_one(
     dtype: torch.dtype | None = None,
     default_float: torch.dtype | None = None,
     extras: Extras = NO_EXTRAS,
+    group: Any = None,
     key: Hashable = None,
 ) -> Tensor:
     """Sum any but a list. The options of `describe` are spelled out, because `**` costs a microsecond."""
@@ -66,7 +67,7 @@ def run_one(
         labels, rows, own, extras = grouping_of(by, extras.numbers)
         tensors += (own,) if rows is None else (rows, own)
     dims, weighted, masked = key_of(dim, keepdim, ignore_nan), weights is not None, where is not None
-    if key is None:  # the arguments stand in for the reduction, which takes a third of a call to build
+    if key is None and group is None:  # the arguments stand in for the reduction, which is slow to build
         key = (
             dims, keepdim, labels, rows is None, weighted, masked, names, value, transform, ignore_nan,
             epilogue, precision, strategy, dtype, default_float,
@@ -79,6 +80,8 @@ def run_one(
         mapping, dtype, default_float, inputs=names, value=value, transform=transform, weighted=weighted,
         masked=masked, ignore_nan=ignore_nan, epilogue=epilogue, precision=precision, strategy=strategy,
     )  # fmt: skip
+    if group is not None:
+        return sharding.run_in_group(group, _under_autocast(reduction, tensors, out), tensors, out, extras)
     if rows is not None:
         checks.check_tensor(tensors[0], names[0])
         ndim = tensors[0].dim()
@@ -109,10 +112,10 @@ def _run_new(
         return magnitudes.run(run, reduction, tensors, out)
     reduction = _under_autocast(reduction, tensors, out)
     everything = tensors if out is None else (*tensors, out)
-    if distributed.has_dtensor(everything):
+    if sharding.has_dtensor(everything):
         if isinstance(reduction.mapping, Listed):
-            return distributed.run_list(reduction, tensors, out, extras=extras)
-        return distributed.run_one(reduction, tensors, out, extras)
+            return sharding.run_list(reduction, tensors, out, extras=extras)
+        return sharding.run_one(reduction, tensors, out, extras)
     if not tensors or is_watched() or not memory.are_plain(everything):
         return _through_operator(reduction, tensors, out, extras)
     return run_prepared(prepare(key, reduction, tensors, out, extras.size), tensors, out, extras)

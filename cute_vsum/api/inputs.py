@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from cute_vsum import distributed
+from cute_vsum import sharding
 from cute_vsum.api.jagged import is_jagged
 from cute_vsum.ir import Expression
 from cute_vsum.ops.tracing import trace
@@ -50,7 +50,7 @@ def _arranged(given: Sequence[Tensor]) -> tuple[list[Tensor], tuple[str, ...], t
     for position, tensor in enumerate(given):
         if tensor.is_nested or (tuple(tensor.shape[-1:]) == shape[-1:] and not given[first].is_nested):
             first = position
-    whole = distributed.expanded(given[first].detach(), shape)
+    whole = sharding.expanded(given[first].detach(), shape)
     return [whole, *given], (NAMES[first], *NAMES[:count]), tuple(range(1, count + 1))
 
 

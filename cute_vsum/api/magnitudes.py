@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from cute_vsum import distributed
+from cute_vsum import sharding
 from cute_vsum.ir import Along, Grouped, Reduction, resolved
 from cute_vsum.ir.reduction import SQUARED_MAGNITUDE
 from cute_vsum.runtime import checks
@@ -54,8 +54,8 @@ def _is_complex(tensor: object) -> bool:
 
 
 def _parts_of(tensor: Tensor) -> Tensor:
-    if distributed.is_dtensor(tensor):
-        return distributed.view_as_real(tensor)
+    if sharding.is_dtensor(tensor):
+        return sharding.view_as_real(tensor)
     if torch.compiler.is_dynamo_compiling():  # it cannot ask for the conjugate bit
         return torch.view_as_real(tensor.resolve_conj())
     return torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)  # no sign changes a magnitude

@@ -4,6 +4,7 @@ from math import nan
 from numbers import Real
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from cute_vsum.api.arguments import Dims
@@ -29,6 +30,7 @@ def mean(
     ignore_nan: bool = False,
     by: Groups | None = None,
     empty: float = nan,
+    group: "dist.ProcessGroup | None" = None,
 ) -> Tensor:
     """Divide a sum by the number of positions that count, or by their weights' sum, and only then round.
 
@@ -41,5 +43,5 @@ def mean(
     return run_one(
         tensor, out, dim, keepdim, where=where, weights=weights, by=by, epilogue=MEAN, extras=extras,
         dtype=dtype, precision=precision, transform=transform, ignore_nan=ignore_nan,
-        default_float=torch.get_default_dtype(),
+        default_float=torch.get_default_dtype(), group=group,
     )  # fmt: skip

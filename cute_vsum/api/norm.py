@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from cute_vsum import distributed
+from cute_vsum import sharding
 from cute_vsum.api import magnitudes
 from cute_vsum.api.arguments import Dims, as_list, listed, reduction_of
 from cute_vsum.api.dispatch import run, run_one
@@ -63,5 +63,5 @@ def norm(
         )
     if group is None:
         return run(reduction, as_list(tensor), out)
-    own = distributed.listed_for(group, precision == "exact", partial(as_list, tensor))
-    return distributed.run_across(group, reduction, own, out, magnitudes.as_real if ord == 2 else list)
+    own = sharding.listed_for(group, precision == "exact", partial(as_list, tensor))
+    return sharding.run_across(group, reduction, own, out, magnitudes.as_real if ord == 2 else list)

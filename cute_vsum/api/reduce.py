@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from cute_vsum.api.arguments import Dims, key_of
@@ -27,6 +28,7 @@ def reduce(
     weights: Tensor | None = None,
     ignore_nan: bool = False,
     by: Groups | None = None,
+    group: "dist.ProcessGroup | None" = None,
 ) -> Tensor:
     """Sum `tensor`, on its device and the current stream, without waiting for the GPU.
 
@@ -50,10 +52,14 @@ def reduce(
         ignore_nan: Leave out the positions whose term is NaN, as `torch.nansum` does.
         by: Sum each group of rows along `dim`, which is 0 by default. That dimension stays, with the
             number of groups as its extent.
+        group: Also take in the tensors of this process group's other ranks, which may differ in the extents
+            that are summed, and be empty. Every rank gets the result. Backward gives a rank's own tensors
+            their derivative times that rank's gradient of the result, and exchanges nothing.
     """
     key = None
     # The commonest call looks itself up, to save time.
-    if weights is None and where is None and by is None and (transform is None or not callable(transform)):
+    is_plain = weights is None and where is None and by is None and group is None
+    if is_plain and (transform is None or not callable(transform)):
         if (dim is not None and type(dim) is not int) or keepdim is not False or ignore_nan is not False:
             dim = key_of(dim, keepdim, ignore_nan)
         key = dim, keepdim, dtype, precision, strategy, transform, ignore_nan
@@ -61,6 +67,6 @@ def reduce(
         if call := find(key, own, out, None):
             return run_prepared(call, own, out, NO_EXTRAS) if call.requires_grad else call.run(own, out)[0]
     return run_one(
-        tensor, out, dim, keepdim, where=where, weights=weights, by=by, key=key,
+        tensor, out, dim, keepdim, where=where, weights=weights, by=by, group=group, key=key,
         dtype=dtype, precision=precision, strategy=strategy, transform=transform, ignore_nan=ignore_nan,
     )  # fmt: skip

@@ -5,4 +5,4 @@ numpy stays on the calling thread, whose handling of subnormals we can set, and 
 
 from cute_vsum.cpu.boxes import CpuLauncher
 from cute_vsum.cpu.groups import CpuGroupsLauncher
-from cute_vsum.cpu.sums import Summation, divide_states, round_state
+from cute_vsum.cpu.sums import Summation, round_states

@@ -43,11 +43,12 @@ class CpuLaunch(NamedTuple):
         length = min(self.terms_each, BOX_ELEMENTS // self._side_by_side()) or 1
         most_rows = self.summation.most_rows(self.terms_each, length)
         with ieee_arithmetic():
-            if not problem.epilogue.rounds:
-                return self._add_to_state(self._chunks(operands, data, (), 1, length), data.out)
             for box in layout.boxes(shape, most_rows):
                 rows = prod(piece.stop - piece.start for piece in box)
                 chunks = self._chunks(operands, data, box, rows, length)
+                if not problem.epilogue.rounds:
+                    self._add_to_states(chunks, rows, _part(limbs.states_at(data.out, shape, strides), box))
+                    continue
                 outcome = self.summation.sum(chunks, rows, self.terms_each, length, data.numbers)
                 for address, name, parts in to_store(problem, data, outcome):
                     store(_part(view_of(address, name, shape, strides), box), parts, name)
@@ -64,11 +65,11 @@ class CpuLaunch(NamedTuple):
             present = gathers.followed(self.summation.problem, data, parts, True)
             yield terms.products(self.summation.problem, parts, data.term_numbers, present)
 
-    def _add_to_state(self, chunks: Chunks, address: int) -> None:
-        (total,) = self.summation.states_of(chunks, 1)
-        state = limbs.state_at(address)
-        state += limbs.negated(total) if self.summation.problem.negated_channels[0] else total
-        carry(state)
+    def _add_to_states(self, chunks: Chunks, rows: int, states: Array) -> None:
+        (totals,) = self.summation.states_of(chunks, rows)
+        totals = limbs.negated(totals) if self.summation.problem.negated_channels[0] else totals
+        states += totals.reshape(states.shape)
+        carry(states)
 
 
 def _part(array: Array, box: tuple[slice, ...]) -> Array:

@@ -1,9 +1,12 @@
 """States in the format of `plan.superaccumulator`, one to a row, and their leading bits."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from cute_vsum.cpu.arrays import Array, view_of
 from cute_vsum.ir import Leading
+from cute_vsum.plan.layout import contiguous_strides
 from cute_vsum.plan.superaccumulator import LIMB_BITS, LIMB_COUNT, LOWEST_EXPONENT, STATE_WORDS, carries_of
 
 LIMB_MASK = 2**LIMB_BITS - 1
@@ -14,8 +17,9 @@ def zero(rows: int) -> Array:
     return np.zeros((rows, STATE_WORDS), np.int64)
 
 
-def state_at(address: int) -> Array:
-    return view_of(address, "int64", (1, STATE_WORDS), (STATE_WORDS, 1))
+def states_at(address: int, shape: Sequence[int], strides: Sequence[int] = ()) -> Array:
+    shape = *shape, STATE_WORDS
+    return view_of(address, "int64", shape, (*strides, 1) if strides else contiguous_strides(shape))
 
 
 def deposit(states: Array, values: Array) -> None:

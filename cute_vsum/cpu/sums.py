@@ -13,7 +13,7 @@ from cute_vsum.cpu.arrays import Array, view_of
 from cute_vsum.ir import Outcome, Problem, Product, dtypes
 from cute_vsum.ir.summaries import Summary, Words
 from cute_vsum.plan.accumulators import Accumulator
-from cute_vsum.plan.arguments import Data
+from cute_vsum.plan.arguments import Data, bind_data
 
 BOX_ELEMENTS = 2**16
 BOX_COLUMNS = 128  # where outputs lie side by side in memory, a box takes at least this many
@@ -54,7 +54,8 @@ class Summation(NamedTuple):
         return states
 
     def _needs_states(self, count: int, length: int) -> bool:
-        return self.accumulator.has_cells and (length != count or self.problem.divides_exactly)
+        is_kept = self.problem.divides_exactly or not self.problem.epilogue.rounds
+        return self.accumulator.has_cells and (length != count or is_kept)
 
 
 @contextmanager
@@ -110,15 +111,11 @@ def _summarized(summary: Summary, real: str, chunks: Chunks, rows: int) -> Words
     return running
 
 
-def round_state(state: int, result: str, out: int) -> None:
+def round_states(problem: Problem, arguments: Sequence[Any], outputs: int) -> None:
+    """As `launcher.round_states`."""
+    data = bind_data(problem, iter(arguments))
+    states = limbs.states_at(data.operands[0], (problem.channels, outputs))
     with ieee_arithmetic():
-        total = rounding.value_of(limbs.leading_bits(limbs.state_at(state)), result)
-        store(view_of(out, result, (), ()), [total], result)
-
-
-def divide_states(problem: Problem, states: Array, count: int, numbers: Sequence[float]) -> list[float]:
-    """Return each part of a float64 mean, from the state of each channel."""
-    with ieee_arithmetic():
-        totals = list(map(limbs.leading_bits, states[:, None]))
-        outcome = problem.outcome(functions, totals, np.full(1, float(count)), numbers)
-    return [part.item() for part in outcome.values]
+        outcome = problem.outcome(functions, list(map(limbs.leading_bits, states)), None, data.numbers)
+        for address, name, parts in to_store(problem, data, outcome):
+            store(view_of(address, name, (outputs,), (1,)), parts, name)

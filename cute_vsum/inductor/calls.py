@@ -46,7 +46,8 @@ def update(build: Builder, call: Call, target: Node, replaced: Node) -> Node:
     reduction, tensors, numbers, size = call
     others = [own for own in target.users if own is not replaced and name_of(own) != "sym_size"]
     is_written_back = all(name_of(own) == "copy_" and own.args[:2] == (target, replaced) for own in others)
-    if is_view(target) or target in tensors or not is_written_back:
+    is_foreign = target.op != "call_function" and not others  # Inductor's copy would keep its strides
+    if is_view(target) or is_foreign or target in tensors or not is_written_back:
         target = build.call(aten.clone.default, target, memory_format=torch.contiguous_format)
     given = {"reduction": encode(reduction), "tensors": tensors, "numbers": list(numbers), "size": size}
     functional = torch.ops.higher_order.auto_functionalized

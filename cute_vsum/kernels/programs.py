@@ -9,6 +9,7 @@ from cute_vsum.kernels.groups.scatter import launch_scatter
 from cute_vsum.kernels.groups.segments import launch_segments
 from cute_vsum.kernels.groups.sort import launch_sort
 from cute_vsum.kernels.launch import launch_tiles
+from cute_vsum.kernels.ordered import launch_ordered
 from cute_vsum.kernels.round_state import launch_round_state
 from cute_vsum.kernels.upload import launch_upload
 from cute_vsum.plan.arguments import bind, flattened
@@ -19,6 +20,7 @@ PROGRAMS = {
     **dict.fromkeys(("segments", "repair_segments"), launch_segments),
     "sort": launch_sort,
     "scatter": launch_scatter,
+    "ordered": launch_ordered,
     "round_state": launch_round_state,
     "upload": launch_upload,
 }

@@ -33,8 +33,9 @@ def adding(
 
 
 def into_state(reduction: Reduction) -> Reduction:
-    """Inputs share a launch, as a list, unless there is another operand to read beside each."""
-    mapping = TOTAL if len(reduction.operands) > 1 else Listed()
+    """A total's inputs share a launch, as a list, unless there is another operand to read beside each."""
+    total = TOTAL if len(reduction.operands) > 1 else Listed()
+    mapping = reduction.mapping if reduction.mapping.dims else total
     return Reduction(reduction.operands, reduction.term, mapping, True, UNROUNDED, "exact", result="int64")
 
 

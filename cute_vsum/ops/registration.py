@@ -60,7 +60,7 @@ def _run(reduction: Reduction, tensors: Tensors, extras: Extras) -> Results:
     extras = operator.with_floats(extras)
     if not reduction.initial:
         return runtime.run(reduction, tensors, None, extras, with_auxiliaries=True)
-    states.check(tensors[-1])
+    states.check(tensors[-1], tensors[-1].shape[:-1])
     return runtime.run(reduction, tensors[:-1], tensors[-1].clone(), extras)
 
 

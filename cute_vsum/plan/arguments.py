@@ -91,6 +91,16 @@ class SortSizes(NamedTuple):
     is_sparse: int
 
 
+class OrderedSizes(NamedTuple):
+    """The one operand is the rows. `out` may be `first`."""
+
+    first: int  # the address of what the rows are added onto
+    rows: int
+    row_stride: int
+    elements: int  # of a row
+    divisor: int  # of each row, but not of `first`
+
+
 # The tile and the sizes of each of `KernelSpec`'s mappings.
 SIGNATURES: Final[dict[str, tuple[Any, Any]]] = {
     "span": (SpanTile, SpanSizes),
@@ -102,6 +112,8 @@ SIGNATURES: Final[dict[str, tuple[Any, Any]]] = {
     "sorted": (SegmentTile, SegmentSizes),
     "scatter": (ScatterTile, ScatterSizes),
     "sort": (SortTile, SortSizes),
+    "states": (Nothing, SpanSizes),
+    "ordered": (Nothing, OrderedSizes),
     "none": (Nothing, Nothing),
 }
 

@@ -14,7 +14,7 @@ the offsets then come that index's entries in the words' order, and a copy in th
 from typing import Any, Final
 
 from cute_vsum.plan.grids import SortTile, ceil_div
-from cute_vsum.plan.spec import FIRST_PARTIAL_WORD, KernelSpec, Plan, Step
+from cute_vsum.plan.spec import FIRST_PARTIAL_WORD, LINE_BYTES, KernelSpec, Plan, Step
 from cute_vsum.plan.tuning import Card
 
 MOST_SORTED: Final = 2**30  # rows, or entries of dense offsets: they are counted in 32 bits
@@ -56,7 +56,7 @@ def carried_start(entries: Any) -> Any:
 
 
 def result_words(rows: int, entries: int, carries: bool) -> int:
-    return rows + entries // 2 + 1 + rows * carries
+    return rows + entries // 2 + 1 + (rows + LINE_BYTES // 8) * carries
 
 
 def scratch_words(rows: int) -> int:

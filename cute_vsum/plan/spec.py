@@ -47,6 +47,8 @@ class KernelSpec(NamedTuple):
     sorted   the same, with the rows in the order of a sorted index
     scatter  groups of rows, by an index that is not sorted
     sort     an index, to be sorted
+    states   exact states, one for each channel of each output
+    ordered  rows that are added one after the other
     none     for a program that reads one fixed thing
     """
 
@@ -174,7 +176,7 @@ class KernelSpec(NamedTuple):
     def kernel_name(self, kernel: str) -> str:
         """Return what a profiler shows: the main choices, and a hash that tells the others apart."""
         problem, term, words = self.problem, self.problem.term, [kernel]
-        if self.mapping not in ("none", "sort"):
+        if self.mapping not in ("none", "sort", "states", "ordered"):
             steps = [
                 "gathered" * bool(term.gathers),
                 "formula" * term.is_computed,

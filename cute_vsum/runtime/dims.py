@@ -16,11 +16,12 @@ from cute_vsum.support import Tensors
 class DimsLayout(Layout):
     def __init__(self, typed: TypedReduction, tensors: Tensors, out: Tensor | None, size: Any) -> None:
         super().__init__(typed, tensors, out, size)
-        shape, strides = self._walk(tensors)
+        mapping, (shape, strides) = typed.reduction.mapping, self._walk(tensors)
+        assert isinstance(mapping, Along)
         outputs = prod([shape[dim] for dim in typed.kept_dims])
         out_strides = [0] * len(shape)
         for place, dim in enumerate(typed.kept_dims):
-            out_strides[dim] = self.strides[dim if len(self.shape) == len(shape) else place]
+            out_strides[dim] = self.strides[dim if mapping.keepdim else place]
         kept, summed = coalesce(list(zip(shape, *strides, out_strides, strict=True)))
         self.job = Job(kept, summed, outputs, outputs and prod(shape) // outputs, typed.is_total)
         self._operands = len(tensors)

@@ -79,9 +79,11 @@ def check_out(out: Tensor) -> None:
     check_writable(out)
 
 
-def check_writable(out: Tensor) -> None:
+def check_writable(out: Tensor, name: str = "out") -> None:
     if out.is_inference() and not torch.is_inference_mode_enabled():
-        raise RuntimeError("out was made in inference mode and cannot be written outside it; pass a clone")
+        raise RuntimeError(
+            f"{name} was made in inference mode and cannot be written outside it; pass a clone"
+        )
 
 
 def check_distinct_elements(out: Tensor) -> None:

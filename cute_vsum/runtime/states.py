@@ -1,14 +1,22 @@
 """Operations on an exact sum's state, on either device and without waiting for it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
 import torch
 
 from cute_vsum import cpu, launcher
-from cute_vsum.ir import dtypes
-from cute_vsum.plan.superaccumulator import LIMB_BITS, LIMB_COUNT, OVERFLOW, STATE_WORDS, carry
+from cute_vsum.ir import Problem, dtypes
+from cute_vsum.plan.superaccumulator import (
+    LIMB_BITS,
+    LIMB_COUNT,
+    LOWEST_EXPONENT,
+    OVERFLOW,
+    STATE_WORDS,
+    carry,
+    limb_of,
+)
 from cute_vsum.runtime import memory
 from cute_vsum.runtime.checks import NAMES
 from cute_vsum.support import torch_private
@@ -36,9 +44,9 @@ def zero(device: torch.device, *shape: int) -> torch.Tensor:
         return zeros()
 
 
-def check(state: torch.Tensor) -> None:
+def check(state: torch.Tensor, shape: Sequence[int] = ()) -> None:
     """A state is read and written by its address."""
-    if state.dtype != torch.int64 or state.shape != (STATE_WORDS,) or not state.is_contiguous():
+    if state.dtype != torch.int64 or state.shape != (*shape, STATE_WORDS) or not state.is_contiguous():
         raise ValueError(f"an exact state is a contiguous int64 tensor of {STATE_WORDS} elements")
     memory.check_storage(state, "this ExactSum")
 
@@ -64,9 +72,26 @@ def normalize(state: torch.Tensor) -> None:
     state[..., LIMB_COUNT:].clamp_(max=1)
 
 
+def of_count(count: int, device: torch.device) -> torch.Tensor:
+    state, limb = zero(device), limb_of(0)
+    high, low = divmod(count << (-LOWEST_EXPONENT - limb * LIMB_BITS), 2**LIMB_BITS)
+    state[limb].fill_(low)
+    state[limb + 1].fill_(high)
+    return state
+
+
 def write_result(state: torch.Tensor, dtype: torch.dtype, address: int) -> None:
     """Round the total to a real float type, and store it on the state's device."""
-    if state.is_cuda:
-        launcher.round_state(state.data_ptr(), NAMES[dtype], address, state.get_device())
+    write_results(state, Problem(result=NAMES[dtype]), address)
+
+
+def write_results(
+    states: torch.Tensor, problem: Problem, address: int, numbers: Sequence[float] = ()
+) -> None:
+    """Take contiguous states, with a channel's side by side. Apply the epilogue, and store each output."""
+    data = states.data_ptr(), address, *[0] * len(problem.auxiliaries), *numbers
+    outputs = states.numel() // (problem.channels * STATE_WORDS)
+    if states.is_cuda:
+        launcher.round_states(problem, data, outputs, states.get_device())
     else:
-        cpu.round_state(state.data_ptr(), NAMES[dtype], address)
+        cpu.round_states(problem, data, outputs)

@@ -1,15 +1,15 @@
-"""Every private torch name that the package uses.
+"""Every private torch name that the package uses, but for those in `torch_wrappers`.
 
 One that a release of torch drops never costs the import or a plain sum. It has a slower stand-in, or else
 the feature that needs it raises an error which names it.
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from importlib import import_module
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from operator import index as as_index
 from types import SimpleNamespace
 from typing import Any, NoReturn, TypeVar
@@ -105,6 +105,11 @@ check_override = partial(_require, *_OVERRIDE)
 # What torch.compile takes "inductor" for. It checks a mode and options, and applies them.
 inductor_backend = _find("_TorchCompileInductorWrapper")
 
+# For ordered gradients.
+tensors_in: Callable[[Any], Iterable[Tensor]] = _find("nn.parallel.distributed._find_tensors")
+_will_execute = _find("_C._will_engine_execute_node")
+creation_order: Callable[[Any], int] = methodcaller("_sequence_nr")  # of an autograd node
+
 # For the benchmark.
 sleep, foreach_norm = _find("cuda._sleep"), _find("_foreach_norm")
 
@@ -182,6 +187,17 @@ def may_be_dual(tensor: Tensor) -> bool:
     if _forward_ad._current_level < 0:
         return False
     return _is_batched(tensor) or torch.autograd.forward_ad.unpack_dual(tensor, level=0).tangent is not None
+
+
+def will_get_gradient(leaf: Tensor) -> bool:
+    """Ask it of the backward pass that is running."""
+    return bool(_will_execute(torch.autograd.graph.get_gradient_edge(leaf).node))
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call it when the backward pass that is running ends, after all callbacks that the pass queues."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(partial(queue, callback))
 
 
 def hidden_from_dynamo(function: Function) -> Function:

@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from cute_vsum import Groups, jit, reduce
+from cute_vsum.ir import Problem
 from cute_vsum.ir.epilogues import MEAN, ROOT, UNROUNDED
 from cute_vsum.ir.functions import FUNCTIONS
+from cute_vsum.plan.ordered import plan_ordered
 from cute_vsum.plan.sort import plan_sort
 from cute_vsum.plan.spec import KernelSpec
 from tests.cards import CARDS
@@ -139,8 +141,31 @@ def test_lists_and_states(ptx_of, arch):
         planner = planner_for([meta(1, dtype)], 4096, CARDS[arch], **options)
         (step,) = planner.plan(planner.classify_list(each, 2, 4096)[0])
         assert has_wide_loads(ptx_of(step.spec))
-    for program in ("upload", "round_state"):
-        assert "st.global" in ptx_of(KernelSpec(program, arch, mapping="none"))
+    assert "st.global" in ptx_of(KernelSpec("upload", arch, mapping="none"))
+    for problem in (
+        Problem(),
+        Problem(("complex128",), epilogue=MEAN, result="complex128", lengths="counted"),
+    ):
+        assert "st.global" in ptx_of(KernelSpec("round_state", arch, problem, mapping="states"))
+
+
+@pytest.mark.parametrize("arch", CARDS)
+def test_states_along_a_dimension(ptx_of, arch):
+    for dim in (0, 1):
+        options = {"precision": "exact", "epilogue": UNROUNDED, "dtype": torch.int64}
+        (step,) = plan_of(meta((300, 70)), CARDS[arch], dim=dim, **options).steps
+        assert "vote.sync.ballot" in ptx_of(step.spec)
+
+
+@pytest.mark.parametrize("arch", CARDS)
+@pytest.mark.parametrize(
+    "types", [("float64",) * 2, ("bfloat16", "float32"), ("bfloat16",) * 2, ("float16",) * 2]
+)
+def test_ordered_sums_round_every_step(ptx_of, arch, types):
+    for is_aligned in (False, True):
+        ptx = ptx_of(plan_ordered(Problem(types[:1], result=types[1]), is_aligned, CARDS[arch])[0].spec)
+        assert has_wide_loads(ptx) == is_aligned
+        assert "fma" not in ptx
 
 
 @pytest.mark.parametrize("arch", CARDS)

@@ -11,7 +11,7 @@ from cute_vsum.bench import plots, report, tune
 from cute_vsum.bench.race import Race, expect
 from cute_vsum.bench.suites import SUITES
 from cute_vsum.jit import toolchain
-from tests.processes import run_python
+from tests.processes import run_python, torchrun
 
 ENTRY = """
 from task import input_t, output_t
@@ -73,6 +73,13 @@ def test_benchmark(tmp_path):
         )
     else:
         assert "No CUDA device" in output
+
+
+def test_the_benchmark_for_several_cards():
+    output = torchrun(2, "-m", "cute_vsum.bench.cards", CUDA_VISIBLE_DEVICES="")
+    assert output.count("on 2 ranks, wall") == 2
+    assert "fully_shard, 4 microbatches" in output
+    assert "torchrun" in run_python("-m", "cute_vsum.bench.cards", status=1)
 
 
 def test_the_other_suites_check_their_results_without_a_gpu():

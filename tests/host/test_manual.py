@@ -1,11 +1,10 @@
 """The examples and the manual's snippets run, on the GPU if there is one."""
 
 import re
-import socket
 
 import pytest
 
-from tests.processes import LOOPBACK, ROOT, run_python
+from tests.processes import LOOPBACK, ROOT, run_python, torchrun
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = sorted(ROOT.glob("examples/*.py"))
@@ -52,9 +51,14 @@ def test_examples(example, tmp_path):
 
 
 def test_the_ranks_example_under_torchrun(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    launcher = f"-m torch.distributed.run --nproc-per-node=2 --master-addr=127.0.0.1 --master-port={port}"
     (example,) = ROOT.glob("examples/*_ranks.py")
-    output = run_python(*launcher.split(), example, cwd=tmp_path, **LOOPBACK)
-    assert "2 ranks agree with math.fsum" in output
+    assert "2 ranks agree with math.fsum" in torchrun(2, example, cwd=tmp_path)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_weights_example_under_torchrun(tmp_path, device):
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    output = torchrun(4, ROOT / "examples/8_the_same_weights.py", cwd=tmp_path, **hidden)
+    ours, plain = (re.findall(rf"(?:{words}) (\w{{12}})", output) for words in (":|ordered", "plain torch"))
+    assert (len(ours), len(set(ours))) == (10, 1)
+    assert len(set(plain)) >= 4

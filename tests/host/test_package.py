@@ -20,8 +20,8 @@ from cute_vsum.support import torch_private
 from tests.processes import ROOT, run_python
 
 LAYERS = [
-    "__main__", "bench", "leaderboard", "inductor", "overriding", "api", "exact_sum", "distributed", "ops",
-    "runtime", "cpu", "launcher", "device", "jit", "kernels", "plan", "ir", "support",
+    "__main__", "bench", "leaderboard", "distributed", "inductor", "overriding", "api", "exact_sum",
+    "sharding", "ops", "runtime", "cpu", "launcher", "device", "jit", "kernels", "plan", "ir", "support",
 ]  # fmt: skip
 
 
@@ -40,8 +40,11 @@ def imports():
 
 
 def test_public_names():
-    names = "ExactSum Groups backend clip_grad_norm_ logsumexp mean norm override reduce reduce_all std var"
-    assert cute_vsum.__all__ == names.split()
+    names = (
+        "ExactSum Groups backend clip_grad_norm_ distributed logsumexp mean norm override reduce reduce_all"
+    )
+    assert cute_vsum.__all__ == [*names.split(), "std", "var"]
+    assert cute_vsum.distributed.__all__ == ["all_reduce", "order_gradients", "reduce_scatter"]
 
 
 def test_layers():
@@ -132,6 +135,9 @@ def test_that_check_finds_what_it_looks_for():
 def test_private_torch_names_stand_in_one_file():
     private = r"\b(torch|Tensor|forward_ad|tensor)(\.\w+)*\._[a-zA-Z]"
     assert sources_with(private) == ["support/torch_private.py"]
+    assert set(sources_with(r"\b(model|module|group|parameter|node)\._[a-zA-Z]")) == {
+        "support/torch_wrappers.py"
+    }
 
 
 def test_this_torch_has_every_private_name():

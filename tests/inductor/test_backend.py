@@ -325,3 +325,11 @@ def test_cuda_graphs(compiled, device):
         torch.compiler.cudagraph_mark_step_begin()
         torch.testing.assert_close(step(own, *given), step(function, *given), rtol=0, atol=0)
     assert torch._inductor.cudagraph_trees.get_manager(0).roots
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_target_that_is_an_input_of_any_layout(device, dynamic):
+    (x, e, edges), function = inputs_on(device), lambda x, index, e: x.index_add(0, index, e)
+    compiled, pool = torch.compile(function, backend=cute_vsum.backend, dynamic=dynamic), e.detach().clone()
+    for target in (pool[2 : 2 + NODES], pool[9 : 9 + NODES], x.detach()[0].expand(NODES, WIDTH)):
+        assert torch.equal(compiled(target, edges[0], e.detach()), function(target, edges[0], e.detach()))

@@ -1,10 +1,32 @@
 """Checks that run on every rank of a real process group. tests/values/test_sharded.py starts them."""
 
-from tests.sharded import clipping, drawn, functions, lists, metrics, statistics, tensors
+from tests.sharded import (
+    clipping,
+    collectives,
+    drawn,
+    functions,
+    in_group,
+    lists,
+    metrics,
+    ordered,
+    statistics,
+    tensors,
+)
 
 CHECKS = {
     f"{module.__name__.rpartition('.')[2]}.{name.removeprefix('check_')}": check
-    for module in (tensors, lists, functions, statistics, drawn, clipping, metrics)
+    for module in (
+        tensors,
+        lists,
+        functions,
+        statistics,
+        drawn,
+        clipping,
+        metrics,
+        collectives,
+        in_group,
+        ordered,
+    )
     for name, check in vars(module).items()
     if name.startswith("check_")
 }

@@ -56,11 +56,7 @@ def _check(world, case, rng):
 
 def _allowed_layouts(world, case, whole, meshes):
     rank, refused = whole.dim(), set()
-    if (
-        case.by
-        or case.kind.is_statistic
-        or (case.options["precision"] == "exact" and case.options.get("dim"))
-    ):
+    if case.by or case.kind.is_statistic:
         missing = len(reference.whole_shape(case)) - rank
         refused = {Shard(dim - missing) for dim in reference.summed_dims(case) if dim >= missing}
     if len(case.inputs) > 1 and not case.kind.is_list and whole.dtype in UNKNOWN_TO_GLOO:

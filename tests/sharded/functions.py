@@ -155,5 +155,3 @@ def check_refusals(world):
     call, short = partial(reduce, transform=torch.mul), torch.ones(2, 1, device=world.device)
     assert_refused(ValueError, "different meshes", lambda: call((x, other)))
     assert_refused(ValueError, "do not broadcast", lambda: call((x, short)))
-    if world.size > 1:
-        assert_refused(ValueError, "dim 0 is sharded", lambda: call((x, x), dim=0, precision="exact"))

@@ -1,6 +1,7 @@
 """One rank's life. It has a time limit, whatever becomes of the process that started it."""
 
 import faulthandler
+import os
 import sys
 import traceback
 from datetime import timedelta
@@ -20,6 +21,8 @@ def run_rank(folder, backend, device, size, names, rank):
     torch.set_num_threads(1)
     if device == "cuda":
         torch.cuda.set_device(0)
+        # NCCL lets ranks share a card if it takes each for a machine of its own.
+        os.environ |= {"NCCL_HOSTID": f"rank{rank}", "NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1"}
     # Under the plain name "gloo", a mesh would take NCCL for CUDA tensors.
     backends = "cpu:gloo,cuda:gloo" if backend == "gloo" else backend
     store, timeout = f"file://{folder}/store", timedelta(seconds=60)

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from cute_vsum import Groups, mean, norm, reduce
-from cute_vsum.distributed import ranks
+from cute_vsum.sharding import ranks
 from tests.oracle import random_bits, small_integers
 from tests.sharded.world import assert_refused, collectives_of, fractions, nearest, roots, true_norm
 
@@ -130,6 +130,11 @@ def check_exact_has_the_bits_of_the_whole(world):
     for function in (reduce, mean, norm, partial(mean, weights=on_device)):
         call = partial(function, precision="exact", dtype=torch.float64, dim=(0, 1), keepdim=True)
         world.assert_holds(call(world.spread(whole)), call(whole.to(world.device)))
+    for function in (reduce, mean, norm, partial(mean, weights=on_device)):
+        for dim, dtype in ((0, torch.float32), (1, torch.float64)):
+            call = partial(function, precision="exact", dtype=dtype, dim=dim)
+            world.assert_holds(call(world.spread(whole, world.grid, [Shard(0), Shard(1)])), call(whole))
+    world.assert_holds(reduce(world.spread(whole), dim=0, precision="exact"), nearest(values.sum(0)))
     rows = reduce(world.spread(whole), dim=1, precision="exact")
     world.assert_holds(rows, nearest(values.sum(1)))
 
@@ -306,8 +311,6 @@ def check_second_derivatives(world):
 
 def check_refusals(world):
     x = world.spread(torch.ones(3, 5))
-    if world.size > 1:
-        assert_refused(ValueError, "dim 0 is sharded", lambda: reduce(x, dim=0, precision="exact"))
     other, wide = world.spread(torch.ones(3, 5), world.grid, [Shard(0), Shard(1)]), x.double()
     assert_refused(ValueError, "different meshes", lambda: reduce(x, weights=other))
     assert_refused(ValueError, "exact squares", lambda: norm(wide, precision="exact"))

@@ -1,8 +1,10 @@
 """A rank's meshes, and the right answers for tensors that are spread over them."""
 
 import math
+from contextlib import contextmanager
 from fractions import Fraction
 from itertools import product
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from cute_vsum.distributed import exchange
 from tests.oracle import bits, rounded
 
 
@@ -19,7 +22,7 @@ class World:
     """`line` has all the ranks. `grid` is 2 by 2 for four of them, and else has one axis of a single rank."""
 
     def __init__(self, folder, backend, device):
-        self.folder, self.device = folder, torch.device(device)
+        self.folder, self.backend, self.device = folder, backend, torch.device(device)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.has_all_collectives = device == "cpu" or backend == "nccl"
         self.line = init_device_mesh(device, (self.size,))
@@ -93,6 +96,35 @@ def collectives_of(function):
     with _Collectives() as seen:
         function()
     return seen.count
+
+
+def traffic_of(function):
+    """Return the bytes that a rank sends in our exchanges among all the ranks."""
+    sent, size = [], dist.get_world_size()
+
+    def counted(collective, share):
+        return lambda out, own, group: sent.append(own.nbytes * share) or collective(out, own, group=group)
+
+    with (
+        mock.patch.object(
+            dist, "all_to_all_single", counted(dist.all_to_all_single, Fraction(size - 1, size))
+        ),
+        mock.patch.object(exchange, "_all_gather", counted(exchange._all_gather, size - 1)),
+    ):
+        function()
+    return sum(sent)
+
+
+@contextmanager
+def without_waiting(world):
+    """Make torch raise if the host waits for the GPU, as it must under gloo."""
+    if world.backend == "nccl":
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        if world.backend == "nccl":
+            torch.cuda.set_sync_debug_mode("default")
 
 
 def assert_refused(error, message, function):

@@ -5,7 +5,7 @@ import pytest
 from tests.processes import finish, start_python
 from tests.sharded import CHECKS
 
-GPU_PARTS = 4  # side by side, since compiling their kernels is what takes the time
+GPU_PARTS = 2  # side by side, since compiling their kernels is what takes the time
 
 
 def run_checks(folder, backend, device, size, names):
@@ -20,7 +20,9 @@ def test_on_the_cpu(tmp_path, size):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("part", range(GPU_PARTS))
-@pytest.mark.parametrize(("backend", "size"), [("nccl", 1), ("gloo", 4)])
+@pytest.mark.parametrize(
+    ("backend", "size"), [("nccl", 1), ("nccl", 2), ("nccl", 3), ("nccl", 4), ("gloo", 2)]
+)
 def test_on_one_card(tmp_path, backend, size, part):
     names = [name for name in CHECKS if not name.startswith("drawn.")]  # those draw CPU tensors
     run_checks(tmp_path, backend, "cuda", size, names[part::GPU_PARTS])

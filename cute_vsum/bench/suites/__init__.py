@@ -12,6 +12,7 @@ from cute_vsum.bench.suites import (
     groups,
     host,
     models,
+    ranks,
     terms,
     totals,
 )
@@ -23,6 +24,6 @@ SUITES: dict[str, Callable[[Setting], Iterator[Race]]] = {
         dimensions.shapes, dimensions.hostile, dimensions.cpu, terms.terms, functions.functions,
         functions.statistics, terms.norms, clipping.clipping, groups.index, groups.sizes, groups.changes,
         groups.offsets, models.models, models.small, compiled.gathers, compiled.backend,
-        totals.sweep,
+        ranks.additions, totals.sweep,
     )
 }  # fmt: skip

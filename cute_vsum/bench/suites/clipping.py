@@ -13,8 +13,8 @@ from cute_vsum.api import clip_grad_norm_, reduce_all
 from cute_vsum.bench import data
 from cute_vsum.bench.race import OURS, Expected, Race, expect
 from cute_vsum.bench.setting import Setting
-from cute_vsum.distributed import local_of
 from cute_vsum.exact_sum import ExactSum
+from cute_vsum.sharding import local_of
 
 
 def clipping(setting: Setting) -> Iterator[Race]:

@@ -1,24 +1,33 @@
-"""The epilogue that leaves a total unrounded, in an exact state."""
+"""The epilogue that leaves each output unrounded, in an exact state."""
 
 import cutlass
-from cutlass import Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64, Uint32, cute
 
-from cute_vsum.kernels.primitives import limbs
+from cute_vsum.kernels.primitives import limbs, memory
 from cute_vsum.kernels.primitives.arithmetic import where
 from cute_vsum.plan.spec import WARP_THREADS, KernelSpec
 from cute_vsum.plan.superaccumulator import LIMB_COUNT, NEGATIVE_INFINITY, POSITIVE_INFINITY
 
 
 @cute.jit
-def add_to_state(spec: KernelSpec, total: cute.Pointer, state: cute.Pointer, thread: Int32) -> None:
-    """The first warp does it: every word is read before any is written."""
-    if thread < WARP_THREADS:
-        indices = [thread + first for first in range(0, NEGATIVE_INFINITY + 1, WARP_THREADS)]
-        words = [_new_word(spec, total, state, index) for index in indices]
-        cute.arch.sync_warp()
-        for turn in cutlass.range_constexpr(len(indices)):
-            if indices[turn] <= NEGATIVE_INFINITY:
-                state[indices[turn]] = words[turn]
+def add_to_states(spec: KernelSpec, cells: cute.Pointer, column: Int32, state: Int64, leads: Boolean) -> None:
+    """Each thread that leads a team gives its column and its state. Its whole warp must call this."""
+    leaders = Uint32(cute.arch.vote_ballot_sync(leads))
+    while leaders != 0:
+        lane = Int32(cute.arch.popc((leaders - 1) & ~leaders))
+        own = memory.pointer(Int64, cute.arch.shuffle_sync(state, lane))
+        _add_to_state(spec, cells + cute.arch.shuffle_sync(column, lane), own)
+        leaders &= leaders - 1
+
+
+@cute.jit
+def _add_to_state(spec: KernelSpec, total: cute.Pointer, state: cute.Pointer) -> None:
+    """Every word is read before any is written."""
+    indices = [cute.arch.lane_idx() + first for first in range(0, NEGATIVE_INFINITY + 1, WARP_THREADS)]
+    words = [_new_word(spec, total, state, index) for index in indices]
+    cute.arch.sync_warp()
+    for turn in cutlass.range_constexpr(len(indices)):
+        memory.store_if(indices[turn] <= NEGATIVE_INFINITY, state + indices[turn], words[turn])
 
 
 @cute.jit

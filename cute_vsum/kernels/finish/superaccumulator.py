@@ -167,9 +167,8 @@ def withdraw(spec: KernelSpec, total: cute.Pointer, workspace: Int64, place: Pla
 @cute.jit
 def deliver(spec: KernelSpec, total: cute.Pointer, target: Target, place: Place) -> None:
     if cutlass.const_expr(not spec.problem.epilogue.rounds):
-        # There is one output, in the first column.
-        first_column = total + -_column(spec, place, place.team, Int32(0))
-        state.add_to_state(spec, first_column, memory.pointer(Int64, target.out), place.thread)
+        column, leads = _column(spec, place, place.team, Int32(0)), place.active & (place.member == 0)
+        state.add_to_states(spec, total + -column, column, target.out + 8 * place.output, leads)
     elif place.active & (place.member == 0):
         epilogue.store(spec, results(spec, total, target), target, place.output)
 

@@ -10,7 +10,7 @@ from cute_vsum.kernels.groups import operands
 from cute_vsum.kernels.primitives import memory
 from cute_vsum.plan.arguments import SortSizes
 from cute_vsum.plan.sort import DIGITS, carried_start
-from cute_vsum.plan.spec import KernelSpec
+from cute_vsum.plan.spec import LINE_BYTES, KernelSpec
 
 MOST = 2**31 - 1  # an entry is clamped to this, and so stays out of range if it was
 
@@ -26,7 +26,9 @@ class Carried(NamedTuple):
 def describe(spec: KernelSpec, sizes: SortSizes, entries: Int64) -> Carried:
     stride = sizes.carried_stride * TYPES[spec.carried or spec.labels].size
     ordered = sizes.offsets + carried_start(entries)
-    return Carried(sizes.carried, stride, Int32(sizes.rows), ordered, ordered + 4 * sizes.rows)
+    # In a line of its own, or the comparison could leave old entries in a cache for the sum to find.
+    copy = (ordered + 4 * sizes.rows + LINE_BYTES - 1) & -LINE_BYTES
+    return Carried(sizes.carried, stride, Int32(sizes.rows), ordered, copy)
 
 
 def differs(spec: KernelSpec, index: Carried, rows: list[Int32]) -> Boolean:

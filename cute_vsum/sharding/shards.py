@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_vsum.distributed.ranks import RankGrid
 from cute_vsum.plan.layout import contiguous_strides
 from cute_vsum.runtime import memory
+from cute_vsum.sharding.ranks import RankGrid
 from cute_vsum.support.torch_private import PLAIN_TYPES, has_strides_from_a_view
 
 # Their classes cannot be imported up here.

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from cute_vsum import runtime
-from cute_vsum.distributed import ranks, shards, shares, subtotals
-from cute_vsum.distributed.shares import Kind, Share, kinds_of
 from cute_vsum.ir import NO_EXTRAS, ROUND, Extras, Listed, Reduction
 from cute_vsum.ops import operator
 from cute_vsum.runtime import checks, memory, states
+from cute_vsum.sharding import ranks, shards, shares, subtotals
+from cute_vsum.sharding.shares import Kind, Share, kinds_of
 from cute_vsum.support import Tensors
 from cute_vsum.support.torch_private import is_watched
 
@@ -88,7 +88,7 @@ def met_subtotals(
     for share in found:
         are_states, met = _met(reduction, extras, dtype, share, [share.tensors])
         if share.counts and are_states:
-            exact = met[0].to(device) if exact is None else exact + met[0].to(device)
+            exact = met[:, 0].to(device) if exact is None else exact + met[:, 0].to(device)
         elif share.counts:
             rough.append(met.to(device))
     return exact, torch.cat(rough)
@@ -127,7 +127,7 @@ def _each_of(reduction: Reduction, extras: Extras, dtype: torch.dtype, share: Sh
         return _sum_here(reduction, share.tensors, extras)
     are_states, met = _met(reduction, extras, dtype, share, [[tensor] for tensor in share.tensors])
     if are_states:
-        return torch.stack([subtotals.of_states(own, dtype, reduction.epilogue) for own in met])
+        return subtotals.of_states(met, dtype, reduction.epilogue)
     return subtotals.rounded(met, dtype, reduction.epilogue)
 
 
@@ -139,8 +139,8 @@ def _met(
     if not states.is_needed(reduction.precision, dtype, share.tensors[0].dtype):
         own = _sum_here(reduction._replace(result=checks.NAMES[wide], epilogue=ROUND), share.tensors, extras)
         return False, ranks.gather(own[None], share.groups)
-    totals = states.zero(share.tensors[0].device, len(sublists), 1 + wide.is_complex)
-    for targets, tensors in zip(totals, sublists, strict=True):
+    totals = states.zero(share.tensors[0].device, 1 + wide.is_complex, len(sublists))
+    for targets, tensors in zip(totals.unbind(1), sublists, strict=True):
         subtotals.add_to_states(targets, reduction, tensors, (), extras)
     ranks.add_states(totals, share.groups)
     return True, totals

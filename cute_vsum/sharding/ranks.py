@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from cute_vsum.distributed import subtotals
 from cute_vsum.ir import NO_EXTRAS, Along, Reduction
 from cute_vsum.ops import autograd
 from cute_vsum.runtime import states
+from cute_vsum.sharding import subtotals
 
 Group: TypeAlias = "dist.ProcessGroup"
 RankGrid: TypeAlias = Sequence[Group]  # the axes of a grid of ranks
@@ -63,27 +63,28 @@ def gather(own: Tensor, groups: RankGrid) -> Tensor:
     return own
 
 
-def total(addends: Tensor, groups: RankGrid, dtype: torch.dtype) -> Tensor:
-    """Add along dimension 0 and over the ranks, exactly and so alike on each, and round once."""
-    result = as_sum_of(addends, partial(_gathered_total, addends, groups, dtype))
-    if result.requires_grad:
-        result.register_hook(partial(_as_replicated, groups))
+def total(own: Tensor, groups: RankGrid, dtype: torch.dtype) -> Tensor:
+    """Add over the ranks, exactly and so alike on each, and round once. No gradient flows through it."""
+    parts = (
+        own.detach().reshape(1, -1).split(max(MAX_GATHERED // prod(group.size() for group in groups), 1), 1)
+    )
+    first, *others = (subtotals.rounded(gather(part, groups), dtype) for part in parts)
+    return (torch.cat([first, *others]) if others else first).view(own.shape)
+
+
+def as_total_of(own: Tensor, value: Tensor, groups: RankGrid) -> Tensor:
+    """Take a total that every rank has, and give it the derivatives of this rank's subtotal."""
+    if not (own.requires_grad and torch.is_grad_enabled()):
+        return value
+    result = with_derivatives_of(own, value)
+    result.register_hook(partial(_as_replicated, groups))
     return result
 
 
-def as_sum_of(addends: Tensor, find_value: Callable[[], Tensor]) -> Tensor:
-    """Return a value whose derivatives are those of the addends' sum along dimension 0."""
+def with_derivatives_of(own: Tensor, value: Tensor) -> Tensor:
+    """It is recorded as a sum of one term."""
     reduction = Reduction(mapping=Along((0,)))
-    return autograd.record(lambda *_: (find_value(),), reduction, [addends], NO_EXTRAS)[0]
-
-
-def _gathered_total(addends: Tensor, groups: RankGrid, dtype: torch.dtype) -> Tensor:
-    step = max(MAX_GATHERED // (len(addends) * prod(group.size() for group in groups)), 1)
-    if addends[0].numel() <= step:
-        return subtotals.rounded(gather(addends, groups), dtype)
-    parts = addends.flatten(1).split(step, 1)
-    chunks = [subtotals.rounded(gather(part, groups), dtype) for part in parts]
-    return torch.cat(chunks).view(addends.shape[1:])
+    return autograd.record(lambda *_: (value.clone(),), reduction, [own[None]], NO_EXTRAS)[0]
 
 
 def _as_replicated(groups: RankGrid, gradient: Tensor | None) -> Tensor | None:
@@ -91,7 +92,9 @@ def _as_replicated(groups: RankGrid, gradient: Tensor | None) -> Tensor | None:
     if gradient is None or not (gradient.requires_grad and torch.is_grad_enabled()):
         return gradient
     shared = gradient.view_as(gradient)
-    shared.register_hook(lambda own: None if own is None else total(own[None], groups, own.dtype))
+    shared.register_hook(
+        lambda own: None if own is None else as_total_of(own, total(own, groups, own.dtype), groups)
+    )
     return shared
 
 

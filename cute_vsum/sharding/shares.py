@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from cute_vsum.distributed import shards
-from cute_vsum.distributed.ranks import Group, RankGrid
-from cute_vsum.distributed.shards import Mesh, Placement
+from cute_vsum.sharding import shards
+from cute_vsum.sharding.ranks import Group, RankGrid
+from cute_vsum.sharding.shards import Mesh, Placement
 from cute_vsum.support import Tensors
 
 

@@ -12,12 +12,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from cute_vsum.distributed import many, ranks, shares, subtotals
-from cute_vsum.distributed.ranks import Group
-from cute_vsum.distributed.shares import kinds_of
 from cute_vsum.ir import Listed, Reduction
 from cute_vsum.ops import exact_states
 from cute_vsum.runtime import states
+from cute_vsum.sharding import many, ranks, shares, subtotals
+from cute_vsum.sharding.ranks import Group
+from cute_vsum.sharding.shares import kinds_of
 from cute_vsum.support import Tensors
 
 Convert = Callable[[Tensors], Tensors]  # into types that a list can hold

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_vsum.distributed import ranks, shards
-from cute_vsum.distributed.across import SumAcross
-from cute_vsum.distributed.shards import DTensor, Mesh, Placement
 from cute_vsum.ir import Extras, Grouped, Reduction, factored, resolved
 from cute_vsum.ops import operator
 from cute_vsum.runtime import checks
+from cute_vsum.sharding import ranks, shards
+from cute_vsum.sharding.across import SumAcross
+from cute_vsum.sharding.shards import DTensor, Mesh, Placement
 from cute_vsum.support import Tensors
 
 
@@ -46,7 +46,7 @@ def run_one(reduction: Reduction, tensors: Tensors, out: Tensor | None, extras: 
     if not shards.is_member(mesh):  # such a rank holds an empty tensor of every DTensor
         result = own[0].to(checks.result_dtype(reduction))
     elif groups := shards.groups_along(mesh, placements, ndim, summed):
-        result = SumAcross(reduction, extras.numbers, groups, count).result(own, is_total=not kept)
+        result = SumAcross(reduction, own, extras.numbers, groups, count).result()
     else:
         result = operator.call(reduction, [*own, *map(shards.local_of, tensors[len(own) :])], extras)[0]
 
@@ -79,8 +79,7 @@ def _layout_of(
 def _check_can_meet(
     reduction: Reduction, shape: torch.Size, summed: Any, count: int, split: list[Any]
 ) -> None:
-    is_exact = reduction.precision == "exact"
-    checks.check_count("the input", count, is_exact)
+    checks.check_count("the input", count, reduction.precision == "exact")
     checks.check_count("the input", prod(shape), is_exact=False)
     crossed = [dim for dim in summed if dim in split]
     if crossed and isinstance(reduction.mapping, Grouped):
@@ -92,9 +91,4 @@ def _check_can_meet(
         raise ValueError(
             f"dim {crossed[0]} is sharded, and var, std and logsumexp do not reach across ranks; "
             "redistribute the tensor so that this dim is whole"
-        )
-    if crossed and is_exact and len(summed) < len(shape):
-        raise ValueError(
-            f"dim {crossed[0]} is sharded, and only a total can be exact across ranks; "
-            "redistribute the tensor so that this dim is whole, or use precision='high'"
         )
