@@ -8,9 +8,14 @@ import torch
 
 from cute_vsum import ExactSum, Groups, launcher, logsumexp, mean, norm, reduce, reduce_all, var
 from cute_vsum.device.card import card_of
+from cute_vsum.ir import Along, Reduction
 from cute_vsum.ir.epilogues import MEAN, ROOT, ROUND
+from cute_vsum.ops import exact_states
 from cute_vsum.plan.grids import span_grid
 from cute_vsum.plan.spec import RELAY_SPLITS
+from cute_vsum.runtime import states
+from cute_vsum.runtime.ordered import add_in_order
+from cute_vsum.sharding import subtotals
 from tests import caches
 from tests.families import FAMILIES, GROUP_FAMILIES, HEAVY, HEAVY_FAMILIES, GroupFamily
 from tests.oracle import small_integers
@@ -171,3 +176,22 @@ def test_state():
     values = small_integers(70_001)
     x = values.cuda()
     assert ExactSum("cuda").add(x, x.double()[:9:2]).result().item() == values.sum() + values[:9:2].sum()
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((300, 70), 0), ((300, 70), 1), ((3000, 3), 1), ((3, 70_000), 1), ((70_000, 3), 0)]
+)
+def test_states_along_a_dimension(shape, dim):
+    values, reduction = small_integers(*shape), exact_states.into_state(Reduction(mapping=Along((dim,))))
+    channels = states.zero(torch.device("cuda"), 1, shape[1 - dim])
+    for x in (values.cuda(), values.cuda().double() * 2.0**40):
+        exact_states.add(channels[0], reduction, [x])
+    expected = values.sum(dim).double() * (2**40 + 1)
+    assert torch.equal(subtotals.of_states(channels, torch.float64).cpu(), expected)
+
+
+@pytest.mark.parametrize("length", [4104, 1001])
+def test_rows_in_order(length):
+    rows = small_integers(7, length).half().cuda()
+    add_in_order(out := torch.empty_like(rows[0]), rows[0], rows[1:], 1)
+    assert torch.equal(out, rows.sum(0))
