@@ -16,9 +16,10 @@ from cute_vsum import jit
 from cute_vsum.device.card import card_of
 from cute_vsum.device.workspace import workspace_for
 from cute_vsum.ir import Problem
+from cute_vsum.ir.dtypes import TYPES
 from cute_vsum.plan.arguments import OrderedSizes, SegmentSizes, SortSizes
 from cute_vsum.plan.groups import GroupedSum, GroupPlanner, Labels, Order, mark_words, node_words
-from cute_vsum.plan.ordered import plan_ordered
+from cute_vsum.plan.ordered import plan_ordered, rows_in_flight, vector_items
 from cute_vsum.plan.planner import Planner
 from cute_vsum.plan.sort import key_bits, plan_sort, result_words, row_bits, scratch_words
 from cute_vsum.plan.spec import UPLOAD_WORDS, KernelSpec, Plan, Step
@@ -169,8 +170,13 @@ def round_states(problem: Problem, data: Values, outputs: int, index: int) -> No
     _helper("round_state", "states", problem, index).run((*data, outputs))
 
 
-def add_in_order(problem: Problem, is_aligned: bool, data: Values, sizes: OrderedSizes, index: int) -> None:
-    _ordered_launch(problem, is_aligned, index).run((*data, *sizes))
+def add_in_order(problem: Problem, rows: int, out: int, sizes: OrderedSizes, index: int) -> None:
+    loads, size = rows_in_flight(sizes.rows), TYPES[problem.result].size
+    items, starts = vector_items(problem, loads), (rows // TYPES[problem.operands[0]].size, out // size)
+    is_aligned = not any(
+        own % items for own in (*starts, sizes.first // size, sizes.elements, sizes.row_stride)
+    )
+    _ordered_launch(problem, items if is_aligned else 1, loads, index).run((rows, out, *sizes))
 
 
 @cache
@@ -198,8 +204,8 @@ def _sort_launch(labels: str, negatives: str, carried: str | None, index: int) -
 
 
 @cache
-def _ordered_launch(problem: Problem, is_aligned: bool, index: int) -> Launch:
-    return Launch(plan_ordered(problem, is_aligned, card_of(index)), index)
+def _ordered_launch(problem: Problem, items: int, loads: int, index: int) -> Launch:
+    return Launch(plan_ordered(problem, items, loads, card_of(index)), index)
 
 
 def _call_all(steps: Sequence[jit.Function], *arguments: Any) -> None:

@@ -14,7 +14,7 @@ from cute_vsum.runtime import checks, memory
 from cute_vsum.sharding.ranks import between_graphs
 from cute_vsum.support.torch_private import PLAIN_TYPES
 
-SLABS = 32  # of a sum that goes through float64, whose temporaries then stay smaller than its input
+SLABS = 64  # of a sum that goes through float64, whose temporaries then stay smaller than its input
 
 
 @between_graphs
@@ -82,10 +82,11 @@ def _add(precision: Precision, rows: Tensor, out: Tensor) -> None:
         reduce(rows, out, dim=0, precision=precision)
         return
     # No kernel rounds to bool or an 8-bit float, and a float64 holds their sums whole.
-    flat = out.new_empty(out.numel())
-    for part, target in zip(rows.view(len(rows), -1).chunk(SLABS, 1), flat.chunk(SLABS), strict=True):
+    flat = out.contiguous().view(-1)
+    for part, target in zip(rows.view(len(rows), len(flat)).chunk(SLABS, 1), flat.chunk(SLABS), strict=True):
         target.copy_(_odd_float32(reduce(part, dim=0, dtype=torch.float64)))
-    out.copy_(flat.view(out.shape))
+    if not out.is_contiguous():
+        out.copy_(flat.view(out.shape))
 
 
 def _odd_float32(values: Tensor) -> Tensor:

@@ -1,11 +1,13 @@
 """How addends travel: unchanged, to the rank that adds them. A rank sends as many bytes as in a ring."""
 
 from collections.abc import Callable
+from math import prod
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from cute_vsum.plan.grids import ceil_div
 from cute_vsum.sharding.ranks import Group
 
 # Takes a row from each rank, and writes their sum.
@@ -15,25 +17,30 @@ Add = Callable[[Tensor, Tensor], object]
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
-def rows_of(tensor: Tensor, group: Group) -> Tensor:
-    """Cut a tensor into a chunk for each rank, and return every rank's version of this rank's chunk."""
-    sent = tensor.resolve_conj().resolve_neg().contiguous()
-    rows = sent.new_empty(group.size(), sent.numel() // group.size())
-    dist.all_to_all_single(_bytes_of(rows), _bytes_of(sent), group=group)
+def rows_of(tensor: Tensor, group: Group, space: Tensor | None = None) -> Tensor:
+    """Cut a tensor into a chunk for each rank, and return every rank's version of this rank's chunk.
+
+    The last chunks may be short or empty. The rows may be given a vector to lie in.
+    """
+    ranks, count = group.size(), tensor.numel()
+    chunk = ceil_div(count, ranks)
+    lengths = [min(max(count - rank * chunk, 0), chunk) for rank in range(ranks)]
+    shape = ranks, lengths[group.rank()]
+    rows = tensor.new_empty(shape) if space is None else space[: prod(shape)].view(shape)
+    sent, sizes = tensor.resolve_conj().resolve_neg().contiguous(), [own * rows.itemsize for own in lengths]
+    dist.all_to_all_single(_bytes_of(rows), _bytes_of(sent), [sizes[group.rank()]] * ranks, sizes, group)
     return rows
 
 
 def all_reduce(tensor: Tensor, group: Group, add: Add) -> None:
-    count, ranks = tensor.numel(), group.size()
-    is_ready = tensor.is_contiguous() and not (count % ranks or tensor.is_conj() or tensor.is_neg())
-    chunks = tensor.view(ranks, count // ranks) if is_ready else tensor.new_empty(ranks, -(-count // ranks))
-    if not is_ready:
-        unpadded = chunks.view(-1)[:count].view(tensor.shape).copy_(tensor)
-        _bytes_of(chunks)[tensor.nbytes :].zero_()
-    add(rows_of(chunks, group), own := chunks[group.rank()])
-    _all_gather(_bytes_of(chunks), _bytes_of(own), group=group)
-    if not is_ready:
-        tensor.copy_(unpadded)
+    count, chunk = tensor.numel(), ceil_div(tensor.numel(), group.size())
+    rows = rows_of(tensor, group, space := tensor.new_empty(group.size() * chunk))
+    is_in_place = count == len(space) and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    own = tensor.view(-1, chunk)[group.rank()] if is_in_place else tensor.new_empty(chunk)
+    add(rows, own[: rows.shape[1]])
+    _all_gather(_bytes_of(tensor if is_in_place else space), _bytes_of(own), group)
+    if not is_in_place:
+        tensor.copy_(space[:count].view(tensor.shape))
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:

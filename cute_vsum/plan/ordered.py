@@ -4,22 +4,33 @@ from typing import Final
 
 from cute_vsum.ir import Problem
 from cute_vsum.ir.dtypes import TYPES
+from cute_vsum.plan.grids import ceil_div
 from cute_vsum.plan.spec import VECTOR_BYTES, KernelSpec, Plan, Step
 from cute_vsum.plan.tuning import Card
 
-THREAD_WORDS: Final = 8  # the registers that a thread has for its part of a row
-ROWS_IN_FLIGHT: Final = 4
+WORDS_IN_FLIGHT: Final = 32  # of 32 bits, in a thread
+MOST_ROW_WORDS: Final = 8
 
 
-def vector_items(problem: Problem) -> int:
-    return VECTOR_BYTES // TYPES[problem.result].size
+def rows_in_flight(rows: int) -> int:
+    """Many rows are short, and a thread must wait for each batch in turn. So it takes less of more rows."""
+    return min(1 << (max(rows, 1) - 1).bit_length(), WORDS_IN_FLIGHT)
+
+
+def vector_items(problem: Problem, loads: int) -> int:
+    return max(min(VECTOR_BYTES, 4 * _row_words(loads)) // TYPES[problem.result].size, 1)
 
 
 def thread_vectors(spec: KernelSpec) -> int:
-    return THREAD_WORDS // max(spec.items * TYPES[spec.problem.result].size // 4, 1)
+    """Return those that a thread reads of each row."""
+    return max(_row_words(spec.loads) // ceil_div(spec.items * TYPES[spec.problem.result].size, 4), 1)
 
 
-def plan_ordered(problem: Problem, is_aligned: bool, card: Card) -> Plan:
-    items = vector_items(problem) if is_aligned else 1
-    spec = KernelSpec("ordered", card.arch, problem, mapping="ordered", items=items, loads=ROWS_IN_FLIGHT)
-    return [Step(spec, (), 0)]
+def plan_ordered(problem: Problem, items: int, loads: int, card: Card) -> Plan:
+    return [
+        Step(KernelSpec("ordered", card.arch, problem, mapping="ordered", items=items, loads=loads), (), 0)
+    ]
+
+
+def _row_words(loads: int) -> int:
+    return min(WORDS_IN_FLIGHT // loads, MOST_ROW_WORDS)

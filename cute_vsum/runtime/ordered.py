@@ -6,7 +6,6 @@ from torch import Tensor
 from cute_vsum import launcher
 from cute_vsum.ir import Problem
 from cute_vsum.plan.arguments import OrderedSizes
-from cute_vsum.plan.ordered import vector_items
 from cute_vsum.runtime.checks import NAMES
 
 
@@ -25,7 +24,5 @@ def add_in_order(out: Tensor, first: Tensor, rows: Tensor, divisor: int) -> None
             out.add_(row.to(real) * (1 / divisor))
     elif elements := out.numel():
         problem = Problem((NAMES[rows.dtype],), result=NAMES[out.dtype])
-        starts = (own.data_ptr() // own.element_size() for own in (out, first, rows))
-        is_aligned = not any(own % vector_items(problem) for own in (*starts, elements, rows.stride(0)))
         sizes = OrderedSizes(first.data_ptr(), len(rows), rows.stride(0), elements, divisor)
-        launcher.add_in_order(problem, is_aligned, (rows.data_ptr(), out.data_ptr()), sizes, out.get_device())
+        launcher.add_in_order(problem, rows.data_ptr(), out.data_ptr(), sizes, out.get_device())

@@ -10,7 +10,7 @@ from cute_vsum import Groups, jit, reduce
 from cute_vsum.ir import Problem
 from cute_vsum.ir.epilogues import MEAN, ROOT, UNROUNDED
 from cute_vsum.ir.functions import FUNCTIONS
-from cute_vsum.plan.ordered import plan_ordered
+from cute_vsum.plan.ordered import plan_ordered, vector_items
 from cute_vsum.plan.sort import plan_sort
 from cute_vsum.plan.spec import KernelSpec
 from tests.cards import CARDS
@@ -162,9 +162,11 @@ def test_states_along_a_dimension(ptx_of, arch):
     "types", [("float64",) * 2, ("bfloat16", "float32"), ("bfloat16",) * 2, ("float16",) * 2]
 )
 def test_ordered_sums_round_every_step(ptx_of, arch, types):
-    for is_aligned in (False, True):
-        ptx = ptx_of(plan_ordered(Problem(types[:1], result=types[1]), is_aligned, CARDS[arch])[0].spec)
-        assert has_wide_loads(ptx) == is_aligned
+    problem = Problem(types[:1], result=types[1])
+    for loads, is_aligned in ((1, True), (4, False), (32, True)):
+        items = vector_items(problem, loads) if is_aligned else 1
+        ptx = ptx_of(plan_ordered(problem, items, loads, CARDS[arch])[0].spec)
+        assert has_wide_loads(ptx) == (loads == 1)
         assert "fma" not in ptx
 
 

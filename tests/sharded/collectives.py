@@ -130,10 +130,10 @@ def check_memory_and_waiting(world):
     ):
         own = all_reduce(torch.zeros(count, dtype=dtype, device=world.device))
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         with without_waiting(world):
             all_reduce(own)
-        assert torch.cuda.max_memory_allocated() - before <= (2 + (world.size == 1)) * (own.nbytes + 1024)
+        assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before <= 2 * own.nbytes
 
 
 def check_a_write_is_counted(world):

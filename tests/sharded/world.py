@@ -99,17 +99,20 @@ def collectives_of(function):
 
 
 def traffic_of(function):
-    """Return the bytes that a rank sends in our exchanges among all the ranks."""
-    sent, size = [], dist.get_world_size()
+    """Return the bytes that a rank sends in our exchanges."""
+    sent = []
 
-    def counted(collective, share):
-        return lambda out, own, group: sent.append(own.nbytes * share) or collective(out, own, group=group)
+    def all_to_all(out, own, received, sizes, group, run=dist.all_to_all_single):
+        sent.append(sum(sizes) - sizes[group.rank()])
+        run(out, own, received, sizes, group)
+
+    def all_gather(out, own, group, run=exchange._all_gather):
+        sent.append(out.nbytes - own.nbytes)
+        run(out, own, group)
 
     with (
-        mock.patch.object(
-            dist, "all_to_all_single", counted(dist.all_to_all_single, Fraction(size - 1, size))
-        ),
-        mock.patch.object(exchange, "_all_gather", counted(exchange._all_gather, size - 1)),
+        mock.patch.object(dist, "all_to_all_single", all_to_all),
+        mock.patch.object(exchange, "_all_gather", all_gather),
     ):
         function()
     return sum(sent)

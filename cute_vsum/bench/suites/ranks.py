@@ -1,4 +1,4 @@
-"""What a rank adds up in one exchange, beside a copy that moves as many bytes."""
+"""What a rank adds up in one exchange, beside a kernel that only loads the bytes that it reads and writes."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -7,6 +7,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
+from cute_vsum.bench.floor import floor_candidates
 from cute_vsum.bench.race import OURS, Calls, Race, expect
 from cute_vsum.bench.setting import Setting, ours
 from cute_vsum.runtime.ordered import add_in_order
@@ -30,8 +31,8 @@ def _race(name: str, setting: Setting, dtype: torch.dtype, ranks: int, length: i
         "exact": ours(rows, dim=0, precision="exact"),
     }
     race = Race(f"{name}, {ranks} ranks", [rows], ("clean",)).enter(calls, expect(rows, 0))
-    source = rows.new_zeros((ranks + 1) * length // 2)
-    race.calls["copy"] = partial(torch.empty_like(source).copy_, source)
+    moved = rows.new_zeros((rows.nbytes + rows[0].nbytes) // 4, dtype=torch.float32)
+    race.calls |= floor_candidates(moved)
     return race
 
 
