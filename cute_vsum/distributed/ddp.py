@@ -21,6 +21,8 @@ from cute_vsum.distributed.microbatch import Microbatch
 from cute_vsum.runtime.ordered import add_in_order
 from cute_vsum.support import torch_private, torch_wrappers
 
+UNEVEN = "only some ranks are under no_sync; ordered gradients need as many microbatches on every rank"
+
 
 class Order:
     """The model's hooks keep it alive."""
@@ -32,6 +34,7 @@ class Order:
         self._names: dict[Tensor, str] = {}
         self._hooks: dict[Node, Any] = {}  # an accumulator loses its hook if nothing holds it
         self._exchanged: set[str] = set()
+        self._asks_for_sync = True
         _check(model)
         try:
             model.register_comm_hook(None, self._exchange)
@@ -63,9 +66,11 @@ class Order:
             self._watch(model)  # one that has thawed must not go unnoticed
             self._microbatch.begin()
             self._exchanged.clear()
-            model.require_backward_grad_sync = True
+            self._asks_for_sync, model.require_backward_grad_sync = model.require_backward_grad_sync, True
 
-    def _after_forward(self, model: nn.Module, _: Any, output: Any) -> None:
+    def _after_forward(self, model: DistributedDataParallel, _: Any, output: Any) -> None:
+        if torch.is_grad_enabled():
+            model.require_backward_grad_sync = self._asks_for_sync
         if tensors := [own for own in torch_private.tensors_in(output) if own.grad_fn is not None]:
             at_the_end = partial(torch_private.after_backward, self._check_all_exchanged)
             register_multi_grad_hook(tensors, lambda _: at_the_end(), mode="any")
@@ -83,16 +88,26 @@ class Order:
         return None
 
     def _exchange(self, _: None, bucket: dist.GradBucket) -> Future[Tensor]:
-        for place, parameter in enumerate(bucket.parameters()):
+        given, parameters = bucket.buffer(), bucket.parameters()
+        buffer = given.view(given.dtype.to_real())
+        slots = buffer.split([own.nbytes // buffer.itemsize for own in parameters])  # some may be complex
+        for parameter, slot in zip(parameters, slots, strict=True):
             self._exchanged.add(name := self._names[parameter])
             if name not in self._microbatch.arrived:
-                self._leave_out(parameter, bucket.gradients()[place])
-        buffer = bucket.buffer()
+                self._leave_out(parameter, slot)
         done: Future[Tensor] = Future(devices=[buffer.device] if buffer.is_cuda else None)
         with _beside_backward(buffer.device):
+            if bucket.index() == 0:
+                self._check_in_step(buffer.device)
             exchange.all_reduce(buffer, self._group, self._add)
-            done.set_result(buffer)
+            done.set_result(given)
         return done
+
+    def _check_in_step(self, device: torch.device) -> None:
+        """Plain DDP lets ranks skip different numbers of exchanges. Ours would then mix two steps."""
+        syncing = torch.full((1,), self._asks_for_sync, dtype=torch.int32, device=device)
+        dist.all_reduce(syncing, group=self._group)
+        torch_private.assert_on_device(syncing % self._group.size() == 0, UNEVEN)
 
     def _leave_out(self, parameter: Tensor, slot: Tensor) -> None:
         """A negative zero changes no sum."""

@@ -27,34 +27,49 @@ class Order:
     def __init__(self, model: Any, average: bool) -> None:
         if not hasattr(FSDPModule, "set_custom_reduce_scatter"):
             raise RuntimeError(f"ordered gradients under fully_shard need torch 2.9, not {torch.__version__}")
-        self._microbatch, units = Microbatch(), torch_wrappers.units_of(model)
-        self._units = {unit.group: unit for unit in units}
-        _check_parameters(model, self._units.values())
-        exchanges = [Exchange(unit, self._microbatch, average) for unit in self._units.values()]
+        self.microbatch, units = Microbatch(), torch_wrappers.units_of(model)
+        self._shards = [shard for unit in units for shard in unit.shards]
+        _check_parameters(model, self._shards)
+        exchanges = [Exchange(self, unit, average) for unit in units]
         for own in exchanges:  # only now that all have passed their checks
             own.install()
         model.register_forward_pre_hook(torch.compiler.disable(self._before_forward))
-        model.register_forward_hook(torch.compiler.disable(self._after_forward))
+        for unit in units:
+            for module in (own for own in unit.modules if own is not model):
+                module.register_forward_hook(torch.compiler.disable(partial(_after_forward, unit)))
+
+    def check_used(self, unit: Unit) -> None:
+        """Call it before each of a unit's exchanges."""
+        unused = [own for own in unit.shards if own.parameter.requires_grad and not self._gets_gradient(own)]
+        if unused and any(map(self._gets_gradient, self._shards)):  # or else this pass is for an input alone
+            raise RuntimeError(
+                f"{unused[0].name} got no gradient in this microbatch, and under fully_shard ordered "
+                "gradients take no unused parameters; freeze it, or add 0 times its sum to an output"
+            )
+
+    def _gets_gradient(self, shard: Shard) -> bool:
+        if shard.name in self.microbatch.arrived:
+            return True
+        return (
+            shard.whole is not None
+            and shard.whole.requires_grad
+            and torch_private.will_get_gradient(shard.whole)
+        )
 
     def _before_forward(self, model: nn.Module, _: Any) -> None:
         if not torch_wrappers.is_root(model):
             raise ValueError("order_gradients was given a part of a sharded model; give it the root")
         if torch.is_grad_enabled():
-            _check_parameters(model, self._units.values())
-            self._microbatch.begin()
-
-    def _after_forward(self, model: nn.Module, _: Any, output: Any) -> None:
-        # Under mixed precision the bits are to be those of this same graph, at world size 1.
-        shards = (shard for unit in self._units.values() for shard in unit.shards if shard.whole is not None)
-        if all(shard.whole.dtype == shard.parameter.dtype for shard in shards):
-            inputs.check_order(torch_private.tensors_in(output), self._units)
+            _check_parameters(model, self._shards)
+            self.microbatch.begin()
+            torch.clear_autocast_cache()  # an earlier pass's cast would give its gradient after the exchange
 
 
 class Exchange:
     """One unit's reduce-scatter, in the form that FSDP calls."""
 
-    def __init__(self, unit: Unit, microbatch: Microbatch, average: bool) -> None:
-        self._unit, self._microbatch = unit, microbatch
+    def __init__(self, order: Order, unit: Unit, average: bool) -> None:
+        self._order, self._unit = order, unit
         self._divisor = unit.shards[0].parameter.device_mesh.size() if average else 1
         self._watched: set[Tensor] = set()
         self._sent: list[Shard] = []
@@ -90,10 +105,16 @@ class Exchange:
         self._take_over()
         given = proceed()
         for shard in self._unit.shards:  # their whole parameters exist from now on
-            if shard.whole.requires_grad and shard.whole not in self._watched:
-                self._watched.add(shard.whole)
+            if self._is_new(shard.whole):
                 shard.whole.register_post_accumulate_grad_hook(partial(self._arrive, shard))
+            if self._is_new(shard.parameter):
+                shard.parameter.register_hook(partial(_refuse_use, shard.name))
         return given
+
+    def _is_new(self, parameter: Tensor) -> bool:
+        if is_new := parameter.requires_grad and parameter not in self._watched:
+            self._watched.add(parameter)
+        return is_new
 
     def _take_over(self) -> None:
         """The user may change a unit's settings at any time, and FSDP reads them in both passes."""
@@ -101,7 +122,9 @@ class Exchange:
         self._unit.reduce_without_dividing()
 
     def _arrive(self, shard: Shard, _: Tensor) -> None:
-        self._microbatch.arrive(shard.name)
+        self._order.microbatch.arrive(shard.name)
+        if self._unit.is_past_backward:
+            _refuse_use(shard.name, shard.whole)
 
     def _after_backward(self, proceed: Callable[[], None]) -> None:
         """It may come several times, for a unit that ran more than once."""
@@ -109,15 +132,7 @@ class Exchange:
         self._sent = [
             own for own in self._unit.shards if own.whole is not None and own.whole.grad is not None
         ]
-        for shard in self._unit.shards:
-            is_missing = shard.parameter.requires_grad and shard.name not in self._microbatch.arrived
-            if is_missing and not (
-                shard.whole in self._watched and torch_private.will_get_gradient(shard.whole)
-            ):
-                raise RuntimeError(
-                    f"{shard.name} got no gradient in this microbatch, and under fully_shard ordered "
-                    "gradients take no unused parameters; freeze it, or add 0 times its sum to an output"
-                )
+        self._order.check_used(self._unit)
         proceed()
 
     def _check(self, reduce_scatter: "Exchange | None") -> None:
@@ -131,10 +146,22 @@ class Exchange:
             )
 
 
-def _check_parameters(model: nn.Module, units: Any) -> None:
-    sharded = {own for unit in units for shard in unit.shards for own in (shard.parameter, shard.whole)}
-    meshes = set()
-    for shard in (shard for unit in units for shard in unit.shards):
+def _after_forward(unit: Unit, module: nn.Module, _: Any, output: Any) -> None:
+    # Under mixed precision the bits are to be those of this same graph, at world size 1.
+    if all(shard.whole.dtype == shard.parameter.dtype for shard in unit.shards):
+        inputs.watch(unit, torch_private.tensors_in(output))
+
+
+def _refuse_use(name: str, _: Tensor) -> None:
+    raise RuntimeError(
+        f"{name} is used outside its own module's forward, so its gradient would miss the exchange; "
+        "compute that term within the module, or as the optimizer's weight decay"
+    )
+
+
+def _check_parameters(model: nn.Module, shards: list[Shard]) -> None:
+    sharded, meshes = {own for shard in shards for own in shard.forms}, set()
+    for shard in shards:
         mesh, placements = shard.parameter.device_mesh, shard.parameter.placements
         if mesh.ndim > 1 or placements[0].is_replicate():
             raise ValueError(

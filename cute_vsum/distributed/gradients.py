@@ -10,13 +10,15 @@ from cute_vsum.support import torch_wrappers
 def order_gradients(model: nn.Module, *, average: bool = True) -> None:
     """Give a data-parallel model the gradients of one process that runs the microbatches in order.
 
-    Microbatch i must run on rank i mod the world size, with one forward and one `backward()`. Each then
-    communicates, even under `no_sync`. What could not keep the bits is refused, here or once it shows.
+    Microbatch i must run on rank i mod the world size, with one forward and one `backward()`, and every rank
+    must run as many. Each then communicates, even under `no_sync`. What could not keep the bits is refused,
+    here or once it shows.
 
     Args:
         model: A `DistributedDataParallel`, or the root of `fully_shard`. It is changed in place.
-        average: Also divide by the world size, as both do. THAT KEEPS THE BITS ONLY FOR POWERS OF TWO. With
-            False they hold for any size, and the loss must be divided by all ranks' microbatches.
+        average: Also divide by the world size, as both do. THAT KEEPS THE BITS ONLY FOR POWERS OF TWO, and
+            where no gradient underflows. With False they hold for any size, and the loss must be divided by
+            all ranks' microbatches.
     """
     from torch.distributed.fsdp import FSDPModule  # which imports the compiler
 
@@ -33,6 +35,10 @@ def order_gradients(model: nn.Module, *, average: bool = True) -> None:
         if isinstance(module, nn.SyncBatchNorm):
             raise ValueError(
                 f"{name} is a SyncBatchNorm, whose statistics depend on the ranks; use BatchNorm"
+            )
+        if {"_u", "weight_u"} & dict(module.named_buffers(recurse=False)).keys():
+            raise ValueError(
+                f"{name} is a spectral norm, whose state moves with each rank's own passes; leave it out"
             )
         if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse:
             raise ValueError(f"{name} has sparse gradients, which cannot be ordered; pass it sparse=False")

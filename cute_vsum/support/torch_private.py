@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from importlib import import_module
-from operator import attrgetter, methodcaller
+from operator import attrgetter
 from operator import index as as_index
 from types import SimpleNamespace
 from typing import Any, NoReturn, TypeVar
@@ -108,7 +108,7 @@ inductor_backend = _find("_TorchCompileInductorWrapper")
 # For ordered gradients.
 tensors_in: Callable[[Any], Iterable[Tensor]] = _find("nn.parallel.distributed._find_tensors")
 _will_execute = _find("_C._will_engine_execute_node")
-creation_order: Callable[[Any], int] = methodcaller("_sequence_nr")  # of an autograd node
+assert_on_device = _find("_assert_async")
 
 # For the benchmark.
 sleep, foreach_norm = _find("cuda._sleep"), _find("_foreach_norm")

@@ -53,6 +53,11 @@ class Shard:
         return getattr(self._state, "_unsharded_param", None)
 
     @property
+    def forms(self) -> tuple[Any, ...]:
+        """Each that its module may hold at some time."""
+        return self.parameter, self.whole, getattr(self._state, "_sharded_post_forward_param", None)
+
+    @property
     def padded_shape(self) -> torch.Size:
         return torch.Size(self._state.padded_sharded_param_size)
 
@@ -65,10 +70,14 @@ class Unit:
     """The parameters whose gradients one reduce-scatter carries."""
 
     def __init__(self, group: Any, name: str, names: dict[nn.Module, str]) -> None:
-        self.group, self.name = group, name or "the root"
+        self.group, self.name, self.modules = group, name or "the root", group.modules
         owners = (own._module_info for own in group.fsdp_params)
         paths = (f"{names[own.module]}.{own.param_name}".lstrip(".") for own in owners)
         self.shards = list(map(Shard, group.fsdp_params, paths))
+
+    @property
+    def is_past_backward(self) -> bool:
+        return self.group._training_state is type(self.group._training_state).POST_BACKWARD
 
     @property
     def divide_factor(self) -> float | None:
@@ -90,6 +99,7 @@ class Unit:
         _replace(self.group, "reduce_grads", True)
         _replace(self.group, "gradient_divide_factor", UNDIVIDED)
         _replace(self.group, "force_sum_reduction_for_comms", True)
+        self.group.reduce_scatter_unused_params = False  # which only newer releases of torch have
 
     def wrap(self, method: str, wrapper: Callable[[Callable[[], Any]], Any]) -> None:
         """The wrapper is given the call that it stands in for."""

@@ -3,6 +3,7 @@
 import copy
 import gc
 import math
+from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
@@ -156,6 +157,11 @@ def check_fsdp_options(world):
     assert_as_one_process(world, fsdp(reshard_after_forward=False))
     by_last_dim = fsdp(shard_placement_fn=lambda own: Shard(1) if own.shape[1:] == (24,) else None)
     assert_as_one_process(world, by_last_dim)
+    if world.size == 4:
+        model = ordered(world, fsdp(reshard_after_forward=2))
+        with torch.no_grad():
+            model(tokens_of(0, world.device))
+        run_once(model, world)
     if world.device.type == "cuda":
         model = Model().to(world.device)
         run_once(alone := copy.deepcopy(model), world, 0)
@@ -192,10 +198,64 @@ class Skip(Model):
 @with_fsdp
 def check_fsdp_refuses_to_regroup_an_inputs_gradients(world):
     with pytest.raises(RuntimeError, match=r"blocks\.1 uses an input several times"):
-        ordered(world, fsdp(), Skip())(tokens_of(0, world.device))
+        run_once(ordered(world, fsdp(), Skip()), world)
     mended = Skip()
     mended.blocks[1].register_forward_pre_hook(lambda _, given: given[0].view_as(given[0]))
     assert_as_one_process(world, fsdp(), model=mended)
+
+
+class Hidden(Model):
+    """It keeps a block's input, as one does for a later look or an extra loss."""
+
+    def forward(self, tokens):
+        self.hidden = self.blocks[0](self.words(tokens))
+        return self.head(self.blocks[1](self.hidden)).square().mean() + self.idle.sum(), self.hidden
+
+
+@with_fsdp
+def check_fsdp_goes_by_what_the_loss_uses(world):
+    model, tokens = ordered(world, fsdp(), Hidden()), tokens_of(0, world.device)
+    loss, hidden = model(tokens)
+    assert torch.autograd.grad(loss, hidden)[0].shape == hidden.shape
+    model(tokens)[0].backward()
+    with pytest.raises(RuntimeError, match=r"blocks\.1 uses an input several times"):
+        (model(tokens)[0] + model.hidden.sum()).backward()
+    model = ordered(world, fsdp())
+    with pytest.raises(RuntimeError, match=r"blocks\.0\.up\.bias is used outside"):
+        (model(tokens) + model.blocks[0].up.bias.to_local().sum()).backward()
+
+
+def check_one_autocast_around_all_microbatches(world):
+    for wrapper in WRAPPERS:
+        alone = Model().to(world.device)
+        model = ordered(world, wrapper(), copy.deepcopy(alone))
+        for own, numbers in ((alone, range(2 * world.size)), (model, (world.rank, world.rank + world.size))):
+            with torch.autocast(world.device.type, torch.bfloat16):
+                for number in numbers:
+                    run_once(own, world, number)
+        for found, expected in zip(model.parameters(), alone.parameters(), strict=True):
+            if expected.requires_grad:
+                world.assert_holds(found.grad, expected.grad)
+
+
+class ComplexExperts(Experts):
+    def forward(self, tokens):
+        return self.blocks[int(tokens[0]) % 5](tokens * (1 + 2j)).abs().mean()
+
+
+def check_ddp_with_unused_complex_parameters(world):
+    model = ComplexExperts().to(torch.complex64)
+    assert_as_one_process(world, ddp(find_unused_parameters=True, init_sync=False), model=model)
+
+
+def check_ddp_refuses_uneven_numbers_of_microbatches(world):
+    if world.size > 1 and world.device.type == "cpu":  # a GPU's assertion would end its use
+        model = ordered(world, ddp())
+        with (
+            pytest.raises(RuntimeError, match="as many microbatches"),
+            nullcontext() if world.rank else model.no_sync(),
+        ):
+            run_once(model, world)
 
 
 class Twice(nn.Module):
@@ -234,6 +294,7 @@ def check_refusals_of_ddp(world):
     (hooked := wrapped()).register_comm_hook(None, allreduce_hook)
     refused(ValueError, "already has a communication hook", hooked)
     refused(ValueError, "module has sparse gradients", wrapped(nn.Embedding(3, 2, sparse=True)))
+    refused(ValueError, "spectral norm", wrapped(nn.utils.parametrizations.spectral_norm(nn.Linear(2, 2))))
     refused(ValueError, "skip_all_reduce_unused_params", wrapped(skip_all_reduce_unused_params=True))
     (normed := wrapped()).module.norm = nn.SyncBatchNorm(WIDTH)
     refused(ValueError, r"module\.norm is a SyncBatchNorm", normed)
