@@ -71,7 +71,7 @@ def typed_for(tensors, dtype=None, inputs=1, **options):
 
 def planner_for(tensors, count, card=CARDS[90], **options):
     typed = typed_for(tensors, **options)
-    accumulator = choose_accumulator(typed.problem, typed.reduction.precision, count)
+    accumulator = choose_accumulator(typed.problem, typed.reduction.precision, count, card.slow_float64)
     return Planner(typed.problem, accumulator, typed.reduction.strategy, card)
 
 

@@ -4,7 +4,8 @@ import numpy as np
 
 from cute_vsum.cpu.arrays import Array
 from cute_vsum.ir import Leading, dtypes
-from cute_vsum.plan.superaccumulator import QUOTIENT_BITS, two_sum
+from cute_vsum.ir.enclosures import two_sum
+from cute_vsum.plan.superaccumulator import QUOTIENT_BITS
 
 
 def result_bits(totals: Array, result: str) -> Array:

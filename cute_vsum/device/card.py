@@ -1,14 +1,17 @@
 """What the planner needs to know about a GPU, and whether we can run on it."""
 
+import os
+import re
 from functools import cache
 
 import torch
 
 from cute_vsum.jit import toolchain
-from cute_vsum.plan.tuning import Card
+from cute_vsum.plan.tuning import FAST_FLOAT64_MODELS, Card
 
 OLDEST_ARCH = 80
 OLDEST_DRIVER = 12000
+SLOW_FLOAT64 = "CUTE_VSUM_SLOW_FLOAT64"
 
 
 @cache
@@ -33,4 +36,13 @@ def card_of(index: int) -> Card:
         properties.multi_processor_count,
         properties.max_threads_per_multi_processor,
         properties.shared_memory_per_multiprocessor,
+        is_slow_at_float64(properties.name),
     )
+
+
+def is_slow_at_float64(name: str) -> bool:
+    """A card that we do not know counts as slow, which costs little if it is not."""
+    forced = os.environ.get(SLOW_FLOAT64, "")
+    if forced not in ("", "0", "1"):
+        raise ValueError(f"{SLOW_FLOAT64} must be 0 or 1, not {forced!r}; unset it to choose by the card")
+    return forced == "1" if forced else FAST_FLOAT64_MODELS.isdisjoint(re.findall(r"\w+", name))

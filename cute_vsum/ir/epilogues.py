@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Final
 
+from cute_vsum.ir import enclosures
 from cute_vsum.ir.functions import Math
 from cute_vsum.ir.summaries import Exponentials, Moments, Summary
 
@@ -22,6 +23,8 @@ class Epilogue:
     function: Callable[[Math, Any], Any] | None = field(default=None, repr=False)
     # Takes a `Math`, a change and the function's unrounded result. Returns the change times the slope there.
     derivative: Callable[[Math, Any, Any], Any] | None = field(default=None, repr=False)
+    # The function of an `Enclosure`. Without it, a card that is slow at float64 sums in fixed point.
+    enclosed: Callable[[Math, Any], Any] | None = field(default=None, repr=False)
     rounds: bool = True  # or else the result is an exact state, which can be added to and rounded later
     # Kept in the place of the sum. It does any division itself, and is given the call's number.
     summary: Summary | None = field(default=None, repr=False)
@@ -61,7 +64,9 @@ def _through_root(m: Math, change: Any, root: Any) -> Any:
 
 ROUND: Final = Epilogue("round")
 MEAN: Final = Epilogue("mean", divides=True)
-ROOT: Final = Epilogue("root", function=lambda m, total: m.sqrt(total), derivative=_through_root)
+ROOT: Final = Epilogue(
+    "root", function=lambda m, total: m.sqrt(total), derivative=_through_root, enclosed=enclosures.root
+)
 UNROUNDED: Final = Epilogue("unrounded", rounds=False)
 VARIANCE: Final = Epilogue("variance", divides=True, summary=Moments())
 DEVIATION: Final = replace(ROOT, name="deviation", divides=True, summary=VARIANCE.summary)

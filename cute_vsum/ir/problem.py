@@ -5,8 +5,9 @@ from functools import reduce
 from operator import and_
 from typing import Any, NamedTuple
 
-from cute_vsum.ir import dtypes, formulas
+from cute_vsum.ir import dtypes, enclosures, formulas
 from cute_vsum.ir.dtypes import TYPES, Type
+from cute_vsum.ir.enclosures import Enclosure
 from cute_vsum.ir.epilogues import ROUND, Epilogue
 from cute_vsum.ir.functions import Math
 from cute_vsum.ir.mappings import Grouped
@@ -127,6 +128,18 @@ class Problem(NamedTuple):
         """Whether an exact sum's division needs more bits than the float64 nearest to each total has."""
         return self.epilogue.divides and self.result_scalar == "float64"
 
+    @property
+    def fits_float32(self) -> bool:
+        """Whether it is a plain sum of products whose every factor a float32 holds."""
+        is_plain = self.epilogue.summary is None and self.term.results == 1 and not self.is_integer
+        return is_plain and all(factor.bits <= TYPES["float32"].bits for factor in self.factors)
+
+    @property
+    def can_be_enclosed(self) -> bool:
+        """Whether `enclosed` can stand in for `outcome`."""
+        has_form = self.epilogue.function is None or (self.epilogue.enclosed and not self.epilogue.divides)
+        return bool(has_form) and self.epilogue.rounds and self.result_scalar != "float64"
+
     def products(
         self, m: Math, operands: Sequence[list[Any]], numbers: Sequence[Any], present: Any
     ) -> tuple[list[Product], Any]:
@@ -182,6 +195,20 @@ class Problem(NamedTuple):
             quotients = self._refined(m, exact, count, quotients)
         values, unrounded = self.epilogue.apply(m, quotients, divisor, numbers)
         return self._with_auxiliaries(values, divisor, unrounded)
+
+    def enclosed(self, m: Math, totals: Sequence[Enclosure], count: Enclosure) -> tuple[Outcome, Any]:
+        """As `outcome`, with an enclosure of every number. Also tell whether the divisor is zero."""
+        signed = zip(totals, self.negated_channels, strict=True)
+        totals = [enclosures.negated(total) if negated else total for total, negated in signed]
+        values: Any = totals[: self.parts]
+        divisor, is_empty = totals[-1] if self.sums_divisor else count, False
+        if self.epilogue.divides:
+            values, (is_empty, *_) = zip(
+                *(enclosures.quotient(m, own, divisor) for own in values), strict=True
+            )
+        if self.epilogue.enclosed is not None:
+            values = [self.epilogue.enclosed(m, value) for value in values]
+        return self._with_auxiliaries(list(values), divisor, values[0]), is_empty
 
     def _with_auxiliaries(self, values: list[Any], divisor: Any, unrounded: Any) -> Outcome:
         return Outcome(values, [divisor] * self.keeps_divisor + [unrounded] * bool(self.epilogue.function))

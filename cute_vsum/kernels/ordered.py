@@ -6,10 +6,9 @@ import cutlass
 from cutlass import Boolean, Constexpr, Float32, Float64, Int32, Int64, Uint16, Uint32, Uint64, cute
 
 from cute_vsum.ir.dtypes import TYPES
-from cute_vsum.kernels.primitives import elements, functions, memory
+from cute_vsum.kernels.primitives import elements, functions, memory, rounding
 from cute_vsum.kernels.primitives.arithmetic import where
 from cute_vsum.kernels.primitives.memory import Words
-from cute_vsum.kernels.primitives.rounding import PTX_HALVES
 from cute_vsum.kernels.start import start
 from cute_vsum.plan.arguments import Arguments, OrderedSizes
 from cute_vsum.plan.grids import ceil_div
@@ -83,15 +82,7 @@ def _added(spec: KernelSpec, running: Words, row: Words, scale: Any) -> Words:
 def _rounded(name: str, values: list[Any]) -> Words:
     if name == "float64":
         return tuple(Uint32(value.bitcast(Uint64) >> shift) for value in values for shift in (0, 32))
-    bits = [value.bitcast(Uint32) for value in values]
-    if name == "float32":
-        return tuple(bits)
-    convert = "{ .reg .f32 low, high; mov.b32 low, {$r0}; mov.b32 high, {$r1}; "
-    convert += f"cvt.rn.{PTX_HALVES[name]}x2.f32" + " {$w0}, high, low; }"
-    pairs = zip(bits[::2], bits[1::2] or bits, strict=True)
-    return tuple(
-        cute.arch.inline_ptx(convert, write_only_types=[Uint32], read_only_args=[*own]) for own in pairs
-    )
+    return rounding.packed(name, values)
 
 
 def _store(spec: KernelSpec, address: Int64, words: Words) -> None:

@@ -3,7 +3,7 @@
 `kernels.accumulate` has their code. No other module asks which accumulator it has.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Final, NamedTuple
 
@@ -39,6 +39,7 @@ class Accumulator:
     is_lean: bool = False  # a sum by groups has registers left for more warps
     joins_lossless: bool = False  # as a fallback, it can take in other blocks' lossless partials
     makes_room: bool = False  # it can pass its carries up midway, and then take as many terms again
+    avoids_float64: bool = False  # it serves the cards that are slow at that
 
     has_cells = False  # in shared memory
 
@@ -97,6 +98,8 @@ class Superaccumulator(Accumulator):
     def bounds(self, problem: Problem) -> Accumulator | None:
         if not problem.epilogue.rounds:
             return None
+        if self.avoids_float64:
+            return ENCLOSURE if problem.can_be_enclosed else None
         if problem.result_scalar != "float64":
             return INTERVAL
         return COMPENSATED if problem.epilogue.is_identity else None
@@ -119,7 +122,8 @@ class Bins(Superaccumulator):
         return superaccumulator.BIN_COUNT
 
     def for_one_term(self, problem: Problem) -> Accumulator:
-        return FLOAT64 if problem.epilogue.rounds else self  # which holds a lone term as it is
+        """A float64 holds it as it is."""
+        return FLOAT64 if problem.epilogue.rounds and not self.avoids_float64 else self
 
     def planes(self, problem: Problem) -> Planes:
         least, greatest = ((exponent + FLOAT32_BIAS) // BIN_BITS for exponent in USUAL_EXPONENTS)
@@ -138,25 +142,34 @@ COMPENSATED: Final = Accumulator("compensated", "float64", 3, is_bounds=True, is
 # Their two words beside the limbs are the flags for the infinities.
 BINS: Final = Bins("bins", "int64", 2, additions=2**12, joins_lossless=True)
 LIMBS: Final = Superaccumulator("limbs", "int64", 2, is_heavy=True, makes_room=True, additions=2**10)
+ENCLOSURE: Final = Accumulator("enclosure", "float32", 3, is_bounds=True, is_heavy=True, avoids_float64=True)
+INTEGER_BINS: Final = Bins("integer_bins", "int64", 2, additions=2**20, avoids_float64=True)
+INTEGER_LIMBS: Final = replace(LIMBS, name="integer_limbs", avoids_float64=True)
 
 
-def choose_accumulator(problem: Problem, precision: str, count: int) -> Accumulator:
-    """Return what `count` terms are added into."""
+def choose_accumulator(
+    problem: Problem, precision: str, count: int, slow_float64: bool = False
+) -> Accumulator:
+    """Return what `count` terms are added into. Where float64 is slow, the exact sum is the quicker one."""
     if (summary := problem.epilogue.summary) is not None:
         return _holding(summary.name, summary.words)
     if problem.is_integer:
-        return INT64 if count <= most_int64_terms(problem) else LIMBS
+        return INT64 if count <= most_short_terms(problem) else LIMBS
+    if slow_float64 and precision != "fast" and problem.fits_float32 and count <= most_short_terms(problem):
+        return INTEGER_BINS if len(problem.factors) == 1 else INTEGER_LIMBS
     narrow = all(factor.size <= 4 for factor in problem.factors)
     if precision == "exact":
         return BINS if narrow and len(problem.factors) == 1 else LIMBS
     return FLOAT32 if precision == "fast" and narrow else FLOAT64
 
 
-def most_int64_terms(problem: Problem) -> float:
-    """Return how many integer terms an int64 can take. Only an integer result may see it wrap."""
-    if not (problem.epilogue.rounds and problem.is_integer):
+def most_short_terms(problem: Problem) -> float:
+    """Return the one count at which the choice may change: the most that an int64 takes, or fixed point."""
+    if not problem.is_integer:
+        return float(2**LOG_MAX_TERMS)
+    if not problem.epilogue.rounds:
         return -1
-    if dtypes.is_integer(problem.result):
+    if dtypes.is_integer(problem.result):  # which alone may see it wrap
         return float("inf")
     room = 53 if problem.epilogue.divides else 63  # a mean divides in float64
     return ((1 << room) - 1) >> sum(factor.highest for factor in problem.factors)

@@ -78,7 +78,7 @@ class GroupPlanner:
         # Atomics add in any order, so only an associative accumulator is repeatable there.
         accumulator = planner.spec.accumulator
         if not accumulator.is_associative:
-            accumulator = choose_accumulator(problem, "exact", 0)
+            accumulator = choose_accumulator(problem, "exact", 0, card.slow_float64)
         self._scatter_spec = planner.spec._replace(
             program="scatter", mapping="scatter", problem=problem, accumulator=accumulator, items=1
         )

@@ -43,13 +43,6 @@ def carry(states: Any) -> None:
     states[..., 1:LIMB_COUNT] += carries
 
 
-def two_sum(left: Any, right: Any) -> tuple[Any, Any]:
-    """Return the rounded sum of float64 values, and what it lost (Knuth)."""
-    total = left + right
-    share = total - left
-    return total, (left - (total - share)) + (right - share)
-
-
 def is_halved(factor: Type) -> bool:
     """Tell whether a type is too wide for one float64, and so is given as two halves of 32 bits."""
     return factor.bits > 53

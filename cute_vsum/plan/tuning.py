@@ -15,6 +15,14 @@ class Card(NamedTuple):
     multiprocessors: int
     threads_per_multiprocessor: int
     shared_bytes_per_multiprocessor: int
+    slow_float64: bool = False
+
+
+# The cards that run float64 at half of float32's rate. Their architecture does not tell: the H20 and the H800
+# share the H100's, at a sixtieth of its rate.
+FAST_FLOAT64_MODELS: Final = frozenset(
+    ("A30", "A100", "A800", "H100", "H200", "GH200", "B100", "B200", "GB200")
+)
 
 
 class DenseRow(NamedTuple):

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from cute_vsum.ir import Extras, Grouped, Problem
 from cute_vsum.launcher import GroupsLauncher, Write
-from cute_vsum.plan.accumulators import choose_accumulator
 from cute_vsum.plan.groups import GroupedSum, Labels, Order
 from cute_vsum.plan.layout import coalesce
 from cute_vsum.plan.sort import MOST_SORTED, carried_start
@@ -17,7 +16,7 @@ from cute_vsum.plan.spec import VECTOR_BYTES
 from cute_vsum.runtime.checks import NAMES
 from cute_vsum.runtime.layout import Layout
 from cute_vsum.runtime.sorting import Request, Sorter
-from cute_vsum.runtime.typed import TypedReduction, shared_launcher
+from cute_vsum.runtime.typed import TypedReduction, accumulator_on, shared_launcher
 from cute_vsum.support import Tensors
 
 
@@ -96,9 +95,9 @@ def would_sort(
     problem: Problem, precision: str, rows: int, width: int, groups: int, device: torch.device
 ) -> bool:
     """Tell whether a sum by an index of these sizes goes by a sort."""
-    accumulator, index = choose_accumulator(problem, precision, rows), device.index
+    index = device.index if device.type == "cuda" else None
     launcher: Any = shared_launcher(
-        problem, accumulator, "auto", True, index if device.type == "cuda" else None
+        problem, accumulator_on(index, problem, precision, rows), "auto", True, index
     )
     return not launcher.scatters(GroupedSum((rows,), (), width, groups))
 

@@ -12,7 +12,7 @@ from cute_vsum.cpu import CpuGroupsLauncher, CpuLauncher, Summation
 from cute_vsum.device.card import card_of
 from cute_vsum.ir import Grouped, Listed, Problem, Reduction, lower, resolved
 from cute_vsum.launcher import GroupsLauncher, Launcher, allocator_for
-from cute_vsum.plan.accumulators import Accumulator, choose_accumulator, most_int64_terms
+from cute_vsum.plan.accumulators import Accumulator, choose_accumulator, most_short_terms
 from cute_vsum.plan.groups import GroupPlanner
 from cute_vsum.plan.planner import Planner
 from cute_vsum.plan.superaccumulator import LOG_MAX_TERMS
@@ -59,24 +59,24 @@ class TypedReduction:
         self.is_total = not self.dims
         self.kept_dims = [dim for dim in range(self.ndim) if self.dims and dim not in self.dims]
         self.index = first.get_device() if first.is_cuda else None
-        self._most_int64_terms = most_int64_terms(problem)
+        self._most_short_terms = most_short_terms(problem)
         self._launchers: dict[bool, tuple[Any, int]] = {}
 
     def launcher_for(self, count: int, outputs: int = 1, name: str = "the input") -> Any:
         """Return what runs sums of `count` terms each, on this device."""
-        may_wrap = count > self._most_int64_terms
-        launcher, most = self._launchers.get(may_wrap) or self._add_launcher(may_wrap, count)
+        is_long = count > self._most_short_terms
+        launcher, most = self._launchers.get(is_long) or self._add_launcher(is_long, count)
         if count * outputs > most:
             check_count(name, count, is_exact=most == 2**LOG_MAX_TERMS)
             check_count(name, count * outputs, is_exact=False)
         return launcher
 
-    def _add_launcher(self, may_wrap: bool, count: int) -> tuple[Any, int]:
+    def _add_launcher(self, is_long: bool, count: int) -> tuple[Any, int]:
         reduction, is_grouped = self.reduction, isinstance(self.reduction.mapping, Grouped)
-        accumulator = choose_accumulator(self.problem, reduction.precision, count)
+        accumulator = accumulator_on(self.index, self.problem, reduction.precision, count)
         launcher = shared_launcher(self.problem, accumulator, reduction.strategy, is_grouped, self.index)
         most = 2 ** (LOG_MAX_TERMS if accumulator.has_cells or is_grouped else LOG_MAX_ELEMENTS)
-        return self._launchers.setdefault(may_wrap, (launcher, most))
+        return self._launchers.setdefault(is_long, (launcher, most))
 
 
 def can_have_initial(problem: Problem) -> bool:
@@ -86,6 +86,10 @@ def can_have_initial(problem: Problem) -> bool:
     has_plain_weights = term.weight is None or problem.operands[term.weight] in FLOATS
     is_plain = not (term.is_transformed or term.is_selective or has_signs) and has_plain_weights
     return is_plain and problem.operands[0] == problem.result and problem.skips_empty
+
+
+def accumulator_on(index: int | None, problem: Problem, precision: str, count: int) -> Accumulator:
+    return choose_accumulator(problem, precision, count, index is not None and card_of(index).slow_float64)
 
 
 @cache

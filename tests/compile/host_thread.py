@@ -1,12 +1,16 @@
 """One thread of the fixed-point tile kernel, as a host function."""
 
+from unittest import mock
+
 import cutlass
-from cutlass import Boolean, Constexpr, Float64, Int64, Uint32, cute
+from cutlass import Boolean, Constexpr, Float32, Float64, Int64, Uint32, cute
 
 from cute_vsum.kernels.accumulate import superaccumulator
 from cute_vsum.kernels.finish import epilogue
 from cute_vsum.kernels.finish.superaccumulator import results
 from cute_vsum.kernels.load.vectors import Vector
+from cute_vsum.kernels.primitives import functions
+from cute_vsum.kernels.primitives.arithmetic import where
 
 
 def host_pointer(dtype, address):
@@ -26,5 +30,12 @@ def thread(spec: Constexpr, address: Int64, vectors: Int64, count: Int64, cells:
     host_pointer(bits.dtype, out)[0] = bits
 
 
+def fma_inward(left, right, addend):
+    """The host has no such instruction. All that matters of it is that it never overflows."""
+    wide = Float64(left) * Float64(right) + Float64(addend)
+    return Float32(where((abs(wide) > 1e38) & (abs(wide) < Float64(1e300)), 0, wide))
+
+
 def compile_thread(spec):
-    return cute.compile(thread, spec, *(Int64(0) for _ in range(5)), options="--enable-tvm-ffi")
+    with mock.patch.object(functions, "fma_inward", fma_inward):
+        return cute.compile(thread, spec, *(Int64(0) for _ in range(5)), options="--enable-tvm-ffi")

@@ -2,7 +2,7 @@
 
 import math
 from fractions import Fraction
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -25,9 +25,14 @@ def compiled(spec):
     return compile_thread(spec)
 
 
-def one_thread(values, result, transform=None, epilogue=ROUND):
+@pytest.fixture(params=[False, True], ids=["with float64", "in integers"])
+def one_thread(request):
+    return partial(run_thread, request.param)
+
+
+def run_thread(slow_float64, values, result, transform=None, epilogue=ROUND):
     problem = lower(describe(transform=transform, epilogue=epilogue), [NAMES[values.dtype]], NAMES[result])
-    accumulator, items = choose_accumulator(problem, "exact", 2**62), 16 // values.itemsize
+    accumulator, items = choose_accumulator(problem, "exact", 2**40, slow_float64), 16 // values.itemsize
     spec = KernelSpec("sum", 80, problem, accumulator, items=items, max_threads=1)
     vectors = grids.ceil_div(len(values), items)
     padded = torch.zeros(vectors * items, dtype=values.dtype)
@@ -39,14 +44,14 @@ def one_thread(values, result, transform=None, epilogue=ROUND):
 
 @pytest.mark.parametrize("result", FLOATS, ids=str)
 @pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)
-def test_ties_and_carries(dtype, result):
+def test_ties_and_carries(one_thread, dtype, result):
     rows = hostile.as_rows([*hostile.near_ties(result), *hostile.carry_chains()]).to(dtype)
     for row in rows[rows.isfinite().all(1)]:
         assert_sum(one_thread(row, result), numbers(row), "exact")
 
 
 @pytest.mark.parametrize("dtype", FLOATS + FLOAT8S, ids=str)
-def test_cancellation_and_special_values(dtype):
+def test_cancellation_and_special_values(one_thread, dtype):
     for values in hostile.cancelling(dtype):
         assert_sum(
             one_thread(torch.tensor(values, dtype=torch.float64).to(dtype), torch.float64), values, "exact"
@@ -59,16 +64,17 @@ def test_cancellation_and_special_values(dtype):
 
 @pytest.mark.parametrize(
     ("dtype", "transform"),
-    [(torch.float32, "abs"), (torch.float32, "square"), (torch.int32, "square"), (torch.int64, "abs")],
+    [(torch.float32, "abs"), (torch.int32, "square"), (torch.int64, "abs")]
+    + [(dtype, "square") for dtype in FLOATS[1:] + FLOAT8S],
     ids=str,
 )
-def test_transforms(dtype, transform):
+def test_transforms(one_thread, dtype, transform):
     values = random_bits(500, dtype)
     assert_sum(one_thread(values, torch.float64, transform), numbers(values), "exact", transform)
 
 
 @pytest.mark.parametrize(("dtype", "accumulator"), [(torch.float32, BINS), (torch.float64, LIMBS)], ids=str)
-def test_the_longest_run_of_the_largest_mantissa(dtype, accumulator):
+def test_the_longest_run_of_the_largest_mantissa(one_thread, dtype, accumulator):
     """At every exponent near one and at the ends of the range, closed by a value that shows any lost bit."""
     info, count = torch.finfo(dtype), accumulator.additions
     largest = [math.ldexp(2 - info.eps, exponent) for exponent in range(-32, 33)]
@@ -80,7 +86,7 @@ def test_the_longest_run_of_the_largest_mantissa(dtype, accumulator):
             assert_sum(one_thread(values, torch.float64), numbers(values), "exact")
 
 
-def test_a_float64_mean_is_within_an_ulp_even_where_its_total_overflows():
+def test_a_float64_mean_is_within_an_ulp_even_where_its_total_overflows(one_thread):
     large = torch.rand(7, dtype=torch.float64) * torch.finfo(torch.float64).max
     for values in (large, *(random_bits(count, torch.float64) for count in range(1, 200))):
         mean = true_sum(numbers(values)) / len(values)

@@ -6,12 +6,14 @@ relies on that.
 """
 
 from functools import partial, reduce
+from itertools import chain
 from typing import Any, Protocol
 
 from cutlass import Float32, Float64, Int32, Int64, cute
 
-from cute_vsum.ir import Factor, Product
+from cute_vsum.ir import Factor, Product, enclosures
 from cute_vsum.ir.dtypes import TYPES
+from cute_vsum.ir.enclosures import Enclosure, two_sum
 from cute_vsum.ir.summaries import Summary
 from cute_vsum.kernels.accumulate import terms
 from cute_vsum.kernels.load.vectors import Vector
@@ -19,7 +21,6 @@ from cute_vsum.kernels.primitives import elements, functions
 from cute_vsum.kernels.primitives.arithmetic import add_upward, subtract_upward
 from cute_vsum.plan import accumulators
 from cute_vsum.plan.spec import KernelSpec
-from cute_vsum.plan.superaccumulator import two_sum
 
 Sum = tuple[Any, ...]
 Sums = tuple[Any, ...]
@@ -33,6 +34,7 @@ class Form(Protocol):
     words: int
     tensor_core_rounding: str | None  # the PTX modifier with which a matrix product merges as it does
     makes_nan: bool  # of an infinite term
+    takes_batches: bool  # or else each vector's terms apart
 
     def add(self, running: Sum, products: list[Product]) -> Sum: ...
 
@@ -43,7 +45,7 @@ class Form(Protocol):
 
 
 class Plain:
-    words, makes_nan = 1, False
+    words, makes_nan, takes_batches = 1, False, False
 
     def __init__(self, dtype: Any, tensor_core_rounding: str | None = None) -> None:
         self.dtype, self.tensor_core_rounding = dtype, tensor_core_rounding
@@ -75,7 +77,7 @@ class Plain:
 class Interval:
     """The sum and the sum of the negatives, both rounded up. They agree for as long as no bit is lost."""
 
-    dtype, words, makes_nan = Float64, 2, False
+    dtype, words, makes_nan, takes_batches = Float64, 2, False, False
     tensor_core_rounding: str | None = ".rp"
 
     def add(self, running: Sum, products: list[Product]) -> Sum:
@@ -94,7 +96,7 @@ class Interval:
 class Compensated:
     """A rounded sum, and an `Interval` of what its roundings lost."""
 
-    dtype, words, makes_nan = Float64, 3, True
+    dtype, words, makes_nan, takes_batches = Float64, 3, True, False
     tensor_core_rounding: str | None = None
 
     def add(self, running: Sum, products: list[Product]) -> Sum:
@@ -114,10 +116,26 @@ class Compensated:
         return total, add_upward(running[1], lost), subtract_upward(running[2], lost)
 
 
+class Enclosed:
+    """One of `ir.enclosures`. A batch is summed by itself first, which keeps a long sum narrow at no cost."""
+
+    dtype, words, makes_nan, takes_batches = Float32, 3, True, True
+    tensor_core_rounding: str | None = None
+
+    def add(self, running: Sum, products: list[Product]) -> Sum:
+        return self.merge(running, reduce(partial(enclosures.add, functions), map(terms.enclosed, products)))
+
+    def merge(self, left: Sum, right: Sum) -> Sum:
+        return tuple(enclosures.add(functions, Enclosure(*left), Enclosure(*right)))
+
+    def bounds(self, running: Sum) -> tuple[Any, ...]:
+        return -functions.add_upward(-running[0], running[2]), functions.add_upward(*running[:2])
+
+
 class Summarized:
     """One of `ir.summaries`, for terms of the type `real`."""
 
-    dtype, makes_nan = Float64, False
+    dtype, makes_nan, takes_batches = Float64, False, True
     tensor_core_rounding: str | None = None
 
     def __init__(self, summary: Summary, real: str) -> None:
@@ -140,6 +158,7 @@ FORMS: dict[accumulators.Accumulator, Form] = {
     accumulators.INT64: Plain(Int64),
     accumulators.INTERVAL: Interval(),
     accumulators.COMPENSATED: Compensated(),
+    accumulators.ENCLOSURE: Enclosed(),
 }
 
 
@@ -161,20 +180,18 @@ def start(spec: KernelSpec) -> State:
 
 
 def add(spec: KernelSpec, state: State, vectors: list[Vector]) -> State:
-    if spec.problem.epilogue.summary is None:
-        return reduce(partial(_add_vector, spec), vectors, state)
-    # Some of a summary's work is done once for all the terms that it is given.
-    outputs = zip(state, *(terms.products(spec, vector) for vector in vectors), strict=True)
-    return tuple(form(spec).add(sums, [term for (own,) in batch for term in own]) for sums, *batch in outputs)
+    batches = [vectors] if form(spec).takes_batches else [[vector] for vector in vectors]
+    return reduce(partial(_add_together, spec), batches, state)
 
 
-def _add_vector(spec: KernelSpec, state: State, vector: Vector) -> State:
+def _add_together(spec: KernelSpec, state: State, vectors: list[Vector]) -> State:
     if _adds_bytes(spec):
-        return ((state[0][0] + Int64(elements.sum_bytes(spec.problem.operands[0], vector.loads[0][0])),),)
-    return tuple(
-        sum(map(form(spec).add, _channels(spec, sums), channels), ())
-        for sums, channels in zip(state, terms.products(spec, vector), strict=True)
-    )
+        return ((state[0][0] + Int64(elements.sum_bytes(spec.problem.operands[0], vectors[0].loads[0][0])),),)
+    found = []
+    for sums, *parts in zip(state, *(terms.products(spec, vector) for vector in vectors), strict=True):
+        channels = ([*chain(*channel)] for channel in zip(*parts, strict=True))
+        found.append(sum(map(form(spec).add, _channels(spec, sums), channels), ()))
+    return tuple(found)
 
 
 def settle(spec: KernelSpec, state: State) -> State:
@@ -198,6 +215,10 @@ def merge(spec: KernelSpec, left: Sums, right: Sums) -> Sums:
 
 def bounds(spec: KernelSpec, sums: Sums) -> list[tuple[Any, ...]]:
     return list(map(form(spec).bounds, _channels(spec, sums)))
+
+
+def enclosures_of(spec: KernelSpec, sums: Sums) -> list[Enclosure]:
+    return [Enclosure(*channel) for channel in _channels(spec, sums)]
 
 
 def _channels(spec: KernelSpec, sums: Sums) -> list[Sum]:

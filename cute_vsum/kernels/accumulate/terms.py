@@ -1,12 +1,15 @@
 """Turns a vector into the products that its terms are, not yet widened or multiplied."""
 
-from functools import reduce
+from functools import partial, reduce
+from operator import mul
 from typing import Any
 
-from cutlass import Float32, Float64, Int32, Uint32, Uint64
+import cutlass
+from cutlass import Float32, Float64, Int32, Int64, Uint32, Uint64
 
-from cute_vsum.ir import Factor, Product
+from cute_vsum.ir import Factor, Product, enclosures
 from cute_vsum.ir.dtypes import TYPES
+from cute_vsum.ir.enclosures import Enclosure
 from cute_vsum.kernels.load import vectors
 from cute_vsum.kernels.load.vectors import Vector
 from cute_vsum.kernels.primitives import arithmetic, functions
@@ -37,6 +40,39 @@ def exact_pieces(product: Product) -> list[Float64]:
 def rounded(product: Product) -> Float64:
     """The weight comes first: a square that overflowed would make NaN of a zero one."""
     return reduce(arithmetic.multiply, (factor.widened(Float64) for factor in reversed(product)))
+
+
+def enclosed(product: Product) -> Enclosure:
+    """Take factors that a float32 holds, as do the next two."""
+    first, *others = (factor.widened(Float32) for factor in product)
+    own, limit = [factor.type for factor in product], TYPES["float32"]
+    is_short = sum(factor.bits for factor in own) <= limit.bits
+    if is_short and sum(factor.lowest for factor in own) >= limit.lowest:  # an overflow shows as it is added
+        return Enclosure(reduce(functions.multiply, others, first))
+    return reduce(partial(enclosures.times, functions), others, Enclosure(first))
+
+
+def integer_pieces(product: Product) -> list[tuple[Int64, Int32]]:
+    """Return 53-bit integers and the exponents of their last bits, which add up to a finite product."""
+    mantissas, exponent, signs = [], Int32(0), Int32(0)
+    for factor in product:
+        bits, dropped = factor.widened(Float32).bitcast(Uint32), TYPES["float32"].bits - factor.type.bits
+        # A subnormal has no leading one, and its exponent is one too low: so it is doubled.
+        mantissas.append(Int32(cutlass.min(bits << 1, bits & 0x7FFFFF | 0x800000) >> dropped))
+        exponent += Int32(bits >> 23 & 0xFF) + (dropped + superaccumulator.LOWEST_BIN_EXPONENT)
+        signs ^= bits.bitcast(Int32)
+    *firsts, last = mantissas
+    whole, last = reduce(mul, map(Int64, firsts), Int64(1)), Int64(where(signs < 0, -last, last))
+    if sum(factor.type.bits for factor in product) <= 53:
+        return [(whole * last, exponent)]
+    return [((whole & (2**24 - 1)) * last, exponent), ((whole >> 24) * last, exponent + 24)]
+
+
+def with_special(special: Float32, product: Product) -> Float32:
+    """Add a product in a way that cannot overflow. The weight comes first, as in `rounded`."""
+    *firsts, last = (factor.widened(Float32) for factor in reversed(product))
+    scale = reduce(lambda own, other: functions.fma_inward(own, other, Float32(0)), firsts or [Float32(1)])
+    return functions.fma_inward(scale, last, special)
 
 
 def _halves(factor: Factor) -> list[Float64]:

@@ -6,10 +6,11 @@ from operator import or_
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Float64, Int64, Uint64, cute
+from cutlass import Boolean, Float32, Float64, Int64, Uint64, cute
 
 from cute_vsum.ir import dtypes
 from cute_vsum.ir.dtypes import TYPES
+from cute_vsum.ir.enclosures import DIVISOR_TOLERANCE, Enclosure
 from cute_vsum.kernels.accumulate import registers
 from cute_vsum.kernels.finish import repair
 from cute_vsum.kernels.load import vectors
@@ -21,27 +22,34 @@ from cute_vsum.plan.spec import VECTOR_BYTES, KernelSpec
 
 Bounds = list[tuple[Any, ...]]  # for each channel, its total or two values that it lies between
 
-DIVISOR_TOLERANCE = 2.0**-32  # an exact mean's gradient uses the divisor's upper bound
-
 
 class Target(NamedTuple):
     out: Int64
     auxiliaries: tuple[Int64, ...]
     workspace: Int64
-    count: Float64  # terms for each output
+    count: Any  # terms for each output, as `count_of` gives them
     numbers: tuple[Float64, ...]
     term_numbers: tuple[Any, ...] = ()
+    narrow_numbers: tuple[Float32, ...] = ()  # the epilogue's again, where float64 is avoided
 
 
 class Result(NamedTuple):
     bits: list[Any]  # of each part
-    auxiliaries: list[Float64]
+    auxiliaries: list[Any]  # a Float64 or an `Enclosure` for each
     undecided: Boolean
 
 
 def target_of(spec: KernelSpec, given: Arguments, count: Any = 0) -> Target:
     data, own = given.data, vectors.term_numbers(spec, given)
-    return Target(data.out, data.auxiliaries, given.workspace, Float64(count), data.numbers, own)
+    numbers = data.numbers if spec.accumulator.avoids_float64 else ()
+    narrow = tuple(rounding.on_the_way(spec.problem.result_scalar, number) for number in numbers)
+    return Target(
+        data.out, data.auxiliaries, given.workspace, count_of(spec, count), data.numbers, own, narrow
+    )
+
+
+def count_of(spec: KernelSpec, count: Any) -> Any:
+    return Int64(count) if spec.accumulator.avoids_float64 else Float64(count)
 
 
 @cute.jit
@@ -55,7 +63,7 @@ def results_of_bounds(spec: KernelSpec, outputs: list[Bounds], target: Target) -
 
 def result_of(spec: KernelSpec, totals: list[Any], target: Target) -> Result:
     """Take each channel's total: a number, or the leading bits of limbs."""
-    values, auxiliaries = spec.problem.outcome(functions, totals, target.count, target.numbers)
+    values, auxiliaries = spec.problem.outcome(functions, totals, Float64(target.count), target.numbers)
     bits = [rounding.result_bits(spec.problem.result_scalar, value, spec.arch) for value in values]
     return Result(bits, auxiliaries, Boolean(False))
 
@@ -72,10 +80,15 @@ def _checked(spec: KernelSpec, result: Result, bounds: Bounds, target: Target) -
         corner = result_of(spec, [*totals, *divisor], target).bits
         for own, other in zip(result.bits, corner, strict=True):
             undecided |= own != other
+    return marked(spec, result._replace(undecided=undecided))
+
+
+def marked(spec: KernelSpec, result: Result) -> Result:
+    """Show a later launch that a result is undecided, unless this one will see to it."""
     first, *others = result.bits
-    if spec.fallback is None:
-        first = where(undecided, _mark(spec), first)
-    return Result([first, *others], result.auxiliaries, undecided)
+    if spec.is_bounds and spec.fallback is None:
+        first = where(result.undecided, _mark(spec), first)
+    return result._replace(bits=[first, *others])
 
 
 def store(
@@ -91,10 +104,7 @@ def store(
     _store_bits(spec, [result.bits for result in results], target, output, stride)
     for place, (address, name) in enumerate(zip(target.auxiliaries, spec.problem.auxiliaries, strict=True)):
         for item, result in enumerate(results):
-            value = functions.convert(result.auxiliaries[place], name)
-            memory.store_if(
-                address != 0, memory.pointer(value.dtype, address) + (output + item * stride), value
-            )
+            _store_auxiliary(name, result.auxiliaries[place], address, output + item * stride)
     undecided = reduce(or_, (result.undecided for result in results))
     if spec.is_bounds and spec.fallback is None:
         repair.ask(target.workspace, undecided)
@@ -128,6 +138,19 @@ def _mark(spec: KernelSpec) -> Any:
     """Return a NaN that no result has."""
     scalar = spec.problem.result_scalar
     return memory.UNSIGNED[TYPES[scalar].size](rounding.NAN_BITS[scalar] | 1)
+
+
+@cute.jit
+def _store_auxiliary(name: str, value: Any, address: Int64, output: Int64) -> None:
+    if address != 0:
+        number = _number_of(name, value)
+        memory.pointer(number.dtype, address)[output] = number
+
+
+def _number_of(name: str, value: Any) -> Any:
+    if isinstance(value, Enclosure):
+        return functions.convert(value.value, name) + functions.convert(value.above, name)
+    return functions.convert(value, name)
 
 
 def _result_pointer(spec: KernelSpec, target: Target, output: Int64) -> cute.Pointer:

@@ -11,7 +11,7 @@ from operator import add, and_
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Float64, Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64, cute
 
 from cute_vsum.kernels.accumulate import registers, superaccumulator
 from cute_vsum.kernels.accumulate.registers import State, Sums
@@ -96,7 +96,7 @@ def _sum_together(spec: KernelSpec, accumulate: Accumulate, work: Work) -> None:
         finish_superaccumulator.deposit(exact, total, behind, place)
         cute.arch.sync_threads()
         cute.arch.fence_acq_rel_gpu()
-    _close(spec, tuple([Float64(float("nan")) for _ in sums]), target.workspace, seat)
+    _close(spec, tuple([word.dtype(float("nan")) for word in sums]), target.workspace, seat)
 
 
 @cute.jit

@@ -9,6 +9,7 @@ from typing import Any
 import cutlass
 from cutlass import Boolean, Int32, Int64, Uint32, cute
 
+from cute_vsum.ir import Leading
 from cute_vsum.kernels.accumulate import superaccumulator
 from cute_vsum.kernels.accumulate.superaccumulator import Column
 from cute_vsum.kernels.finish import epilogue, partials, state
@@ -174,7 +175,10 @@ def deliver(spec: KernelSpec, total: cute.Pointer, target: Target, place: Place)
 
 
 def results(spec: KernelSpec, total: cute.Pointer, target: Target) -> list[Result]:
+    return [epilogue.result_of(spec, leading_bits(spec, total), target)]
+
+
+def leading_bits(spec: KernelSpec, total: cute.Pointer) -> list[Leading]:
     stride = spec.channel_words * spec.max_threads
     channels = (total + channel * stride for channel in range(spec.problem.channels))
-    totals = [limbs.leading_bits(spec.limbs, cells, spec.max_threads) for cells in channels]
-    return [epilogue.result_of(spec, totals, target)]
+    return [limbs.leading_bits(spec.limbs, cells, spec.max_threads) for cells in channels]

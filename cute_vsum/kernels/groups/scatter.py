@@ -6,7 +6,7 @@ import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, Uint64, cute
 
 from cute_vsum.kernels.accumulate import superaccumulator, terms
-from cute_vsum.kernels.finish import epilogue
+from cute_vsum.kernels.finish import enclosed, epilogue
 from cute_vsum.kernels.finish import superaccumulator as finish_superaccumulator
 from cute_vsum.kernels.finish.epilogue import Target, target_of
 from cute_vsum.kernels.groups import initial, operands, table
@@ -120,7 +120,7 @@ def round_table_kernel(spec: Constexpr[KernelSpec], job: Scatter, target: Target
         is_wanted = table.is_named(job.totals, Int64(group), is_wanted)
     if is_wanted:
         output = operands.column_at(job.operands, column)[1] + Int64(group) * job.operands.group_stride
-        epilogue.store(spec, _results(spec, job.totals, own, target, output), target, output)
+        _deliver(spec, _totals(spec, job.totals, own, target, output), target, output)
 
 
 def _describe(spec: KernelSpec, given: Arguments) -> tuple[Scatter, Int64]:
@@ -176,15 +176,22 @@ def _own_output(spec: KernelSpec) -> Int32:
     return cute.arch.block_idx()[0] * spec.max_threads + cute.arch.thread_idx()[0]
 
 
-def _results(
-    spec: KernelSpec, totals: Table, own: Int32, target: Target, place: Int64
-) -> list[epilogue.Result]:
+def _totals(spec: KernelSpec, totals: Table, own: Int32, target: Target, place: Int64) -> list[Any]:
     outputs = [own + channel * totals.pitch for channel in range(spec.problem.channels)]
     if not spec.has_cells:
-        return [epilogue.result_of(spec, [table.read_integer(spec, totals, own) for own in outputs], target)]
+        return [table.read_integer(spec, totals, own) for own in outputs]
     cells = superaccumulator.allocate(spec) + cute.arch.thread_idx()[0]
     for channel, output in enumerate(outputs):
         table.read_limbs(spec, totals, output, cells + channel * spec.channel_words * spec.max_threads)
     if spec.problem.has_initial:
         initial.added(spec, superaccumulator.Column(cells, ()), target, place)
-    return finish_superaccumulator.results(spec, cells, target)
+    return finish_superaccumulator.leading_bits(spec, cells)
+
+
+@cute.jit
+def _deliver(spec: KernelSpec, totals: list[Any], target: Target, output: Int64) -> None:
+    if cutlass.const_expr(spec.accumulator.avoids_float64 and spec.problem.can_be_enclosed):
+        result = enclosed.result_of(spec, list(map(enclosed.of_leading, totals)), target)
+        epilogue.store(spec, [result], target, output)
+        control.exit_if(cutlass.not_(result.undecided))
+    epilogue.store(spec, [epilogue.result_of(spec, totals, target)], target, output)

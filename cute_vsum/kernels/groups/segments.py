@@ -7,7 +7,7 @@ warp waits for another, and none reads more than a few nodes' worth, however lon
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Constexpr, Float64, Int32, Int64, Uint32, cute
+from cutlass import Boolean, Constexpr, Int32, Int64, Uint32, cute
 
 from cute_vsum.kernels.accumulate import registers
 from cute_vsum.kernels.accumulation import accumulation
@@ -220,7 +220,7 @@ def _sum_group(
     is_long = is_wanted & (end - begin > end.dtype(deal.short_rows))
     is_long &= team.members * team.nearest < WARP_THREADS
     is_wanted &= cutlass.not_(is_long)
-    target = target._replace(count=Float64(end - begin + int(spec.problem.has_initial)))
+    target = target._replace(count=epilogue.count_of(spec, end - begin + int(spec.problem.has_initial)))
     if cutlass.const_expr(spec.problem.has_initial):
         initial.prefetch(spec, target, output, is_wanted)
     if cutlass.const_expr(

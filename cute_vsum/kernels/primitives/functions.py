@@ -14,6 +14,13 @@ power, fmod, fmax = cute.math.pow, cute.math.rem, cute.math.max
 # The assembler never fuses an instruction that names its rounding.
 add = partial(cute.math.add, rounding=cute.math.RoundingMode.NEAREST_EVEN)
 multiply = partial(cute.math.mul, rounding=cute.math.RoundingMode.NEAREST_EVEN)
+add_upward, multiply_upward, fma_upward = (
+    partial(function, rounding=cute.math.RoundingMode.UP)
+    for function in (cute.math.add, cute.math.mul, cute.math.fma)
+)
+# It never overflows, so what it gives is finite unless an operand is not.
+fma_inward = partial(cute.math.fma, rounding=cute.math.RoundingMode.ZERO)
+rough_inverse, rough_inverse_root = (partial(own, approx=True) for own in (cute.math.rcp, cute.math.rsqrt))
 
 
 def __getattr__(name: str) -> Any:
@@ -31,6 +38,10 @@ def convert(value: Any, name: str) -> Any:
 
 def full_like(value: Any, number: Any) -> Any:
     return value.dtype(number)
+
+
+def is_odd(value: Float32) -> Boolean:
+    return value.bitcast(Uint32) & 1 != 0
 
 
 def quick_exp(value: Any) -> Any:

@@ -38,13 +38,13 @@ def leading_bits(limbs: range, cells: cute.Pointer, stride: int) -> Leading:
     return _read_window(window, LOWEST_EXPONENT + LIMB_BITS * (limbs.start + top - 1), special)
 
 
-def infinities(positive: Boolean, negative: Boolean) -> Float64:
-    return where(positive, Float64(float("inf")), 0) - where(negative, Float64(float("inf")), 0)
+def infinities(positive: Boolean, negative: Boolean) -> Float32:
+    return where(positive, Float32(float("inf")), 0) - where(negative, Float32(float("inf")), 0)
 
 
 def value_of(total: Leading, result: str) -> Float64:
     """Return a float64 that rounds to `result` as the exact value does."""
-    value = _scaled(total.sign * rounding.to_float64(result, total.mantissa), total.exponent)
+    value = _scaled(Float64(total.sign) * rounding.to_float64(result, total.mantissa), total.exponent)
     return where(total.special == 0, value, total.special)
 
 
@@ -65,23 +65,23 @@ def _two_floats(total: Leading) -> tuple[Float64, Float64, Int32]:
     dropped = (63 - QUOTIENT_BITS) + (total.mantissa >> 63)
     kept = total.mantissa >> dropped
     mantissa = Int64(kept | Uint64((kept << dropped) != total.mantissa))
-    high = Float64(mantissa)
-    return total.sign * high, total.sign * Float64(mantissa - Int64(high)), total.exponent + Int32(dropped)
+    high, sign = Float64(mantissa), Float64(total.sign)
+    return sign * high, sign * Float64(mantissa - Int64(high)), total.exponent + Int32(dropped)
 
 
-def _read_window(window: tuple[Int32, ...], exponent: Int32, special: Float64) -> Leading:
+def _read_window(window: tuple[Int32, ...], exponent: Int32, special: Float32) -> Leading:
     """Convert three digits and the sign of the rest. `exponent` is the weight of the middle digit."""
     sign = where(window[0] < 0, Int64(-1), 1)
     high, middle, low, rest = (sign * Int64(digit) for digit in window)
     low -= Int64(rest < 0)
     upper = Uint64((high << LIMB_BITS) + middle + (low >> LIMB_BITS))
-    # `upper` has 31 to 64 bits. Its float's exponent says how far it can move up, at worst one short.
-    bits = Int32(Float32(upper).bitcast(Uint32) >> 23) - 126
+    # `upper` has 31 to 64 bits. Its high half's exponent says how far it can move up, at worst one short.
+    bits = Int32(Float32(Uint32(upper >> 32)).bitcast(Uint32) >> 23) - (126 - 32)
     shift = cutlass.min(cutlass.max(64 - bits, 0), LIMB_BITS)
     lower = Uint64(Uint32(low)) << Uint64(shift)
     sticky = (Uint32(lower) != 0) | (rest != 0)
     mantissa = (upper << Uint64(shift)) | (lower >> LIMB_BITS) | Uint64(sticky)
-    return Leading(where(window[0] < 0, Float64(-1), 1), mantissa, exponent - shift, special)
+    return Leading(where(window[0] < 0, Float32(-1), 1), mantissa, exponent - shift, special)
 
 
 def _scaled(value: Float64, exponent: Int32) -> Float64:
