@@ -16,7 +16,6 @@ from cute_vsum.jit import disk, toolchain
 from cute_vsum.overriding import override
 from cute_vsum.runtime.checks import DTYPES
 
-FAST_FLOAT64 = ((8, 0), (9, 0), (10, 0))  # compute capabilities; docs/performance.md has the estimate
 USUAL_WIDTHS = 1, 3, 64, 128  # each has kernels of its own
 
 
@@ -46,16 +45,6 @@ def card_advice(capability: tuple[int, int], driver: int) -> Iterator[str]:
         yield f"The CuTe DSL asks for driver {toolchain.SUPPORTED_DRIVER_NAME} or later; yours is untested."
     if capability == (11, 0) and not toolchain.version_of(f"{toolchain.DSL}-libs-cu13"):
         yield "This GPU needs the CuTe DSL's CUDA 13 build. Install cute_vsum with its cu13 extra."
-    if capability == (10, 3):
-        yield (
-            "This GPU is slow at float64 and has fast memory. By our estimate, precision='high' and 'exact' "
-            "take many times as long here as 'fast'. Use precision='fast' where speed matters."
-        )
-    elif capability not in FAST_FLOAT64:
-        yield (
-            "This GPU is slow at float64. By our estimate, precision='high' and 'exact' may not keep up with "
-            "its memory, above all on 16-bit and 8-bit floats. Compare precision='fast' where speed matters."
-        )
 
 
 def self_check(device: torch.device) -> bool:

@@ -25,7 +25,7 @@ def _empty(shape, strides, dtype):
 
 
 @contextmanager
-def fake_gpu(function_for, empty=_empty):
+def fake_gpu(function_for, empty=_empty, card=CARDS[90]):
     """Give the workspace. `function_for` takes a spec, and returns what is called in its kernel's place."""
     buffer = workspace._with_lock(torch.zeros(1, dtype=torch.int64))
     with ExitStack() as stack:
@@ -38,7 +38,7 @@ def fake_gpu(function_for, empty=_empty):
             (launcher, "current_stream", lambda _: STREAM),
             (launcher, "workspace_for", lambda *_: buffer),
             (streams, "current_place", lambda _: STREAM),
-            *((module, "card_of", lambda _: CARDS[90]) for module in (launcher, typed)),
+            *((module, "card_of", lambda _: card) for module in (launcher, typed)),
         ):
             stack.enter_context(mock.patch.object(owner, name, value, create=True))
         stack.callback(_forget)

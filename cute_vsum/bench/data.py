@@ -39,6 +39,13 @@ def cancelling(
     return rows.flatten()
 
 
+def with_hard_rows(rows: torch.Tensor, share: float) -> torch.Tensor:
+    """Return a copy in which some rows begin and end with terms of two huge sizes, which cancel."""
+    hard, is_hard = rows.clone(), torch.rand(len(rows), 1, device=rows.device) < share
+    hard[:, [0, 1, -2, -1]] = rows.new_tensor([2.0**100, 2.0**50, -(2.0**50), -(2.0**100)])
+    return hard.where(is_hard, rows)
+
+
 KINDS: dict[str, Callable[[int, torch.dtype, torch.device], torch.Tensor]] = {
     "normal": typical,
     "whole range": whole_range,

@@ -15,10 +15,10 @@ WORST = 8
 def format_suite(suite: str, rows: Rows) -> str:
     if suite == "accuracy":
         body = [[f"{row['condition']:.1e}", *map("{:.3g}".format, row["ulps"].values())] for row in rows]
-        return _table("accuracy: error in float32 ulps", ["condition", *rows[0]["ulps"]], body)
+        return table("accuracy: error in float32 ulps", ["condition", *rows[0]["ulps"]], body)
     if suite == "startup":
         body = [[row["cache"], f"{row['seconds']:.2f}"] for row in rows]
-        return _table("startup: import and first sum", ["cache", "seconds"], body)
+        return table("startup: import and first sum", ["cache", "seconds"], body)
     if suite == "shapes":
         return "\n".join(_shape_tables(rows))
     peaks = [
@@ -48,7 +48,7 @@ def _shape_tables(rows: Rows) -> Iterator[str]:
         ]
         mean = geometric_mean(ratio for ratio, *_ in ranked)
         body.append([f"geometric mean of {len(ranked)}", "", "", f"{mean:.3f}"])
-        yield _table(f"shapes, {title}", ["worst cases", top, bottom, "ratio"], body)
+        yield table(f"shapes, {title}", ["worst cases", top, bottom, "ratio"], body)
 
 
 def _time_tables(suite: str, rows: Rows) -> Iterator[str]:
@@ -66,10 +66,10 @@ def _time_tables(suite: str, rows: Rows) -> Iterator[str]:
                 cells.append(f"{times[name]:.1f} ({ratios[name][-1]:.3f})" if name in times else "")
             body.append(cells)
         body.append(["geometric mean", "", "", *(f"({geometric_mean(ratios[name]):.3f})" for name in others)])
-        yield _table(f"{suite}, {protocol}: microseconds (times ours)", ["case", OURS, "TB/s", *others], body)
+        yield table(f"{suite}, {protocol}: microseconds (times ours)", ["case", OURS, "TB/s", *others], body)
 
 
-def _table(title: str, header: Sequence[str], body: Sequence[Sequence[str]]) -> str:
+def table(title: str, header: Sequence[str], body: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(header, *body, strict=True)]
     lines = [header, ["-" * width for width in widths], *body]
     rows = ("| " + " | ".join(map(str.rjust, line, widths)) + " |" for line in lines)

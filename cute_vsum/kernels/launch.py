@@ -34,7 +34,7 @@ def launch_tiles(spec: KernelSpec, given: Arguments) -> None:
 def _launch(spec: KernelSpec, given: Arguments, grid: Grid, work: tuple[Any, Target], is_last: Int32) -> None:
     blocks, threads, stream = grid.tiles * grid.splits, grid.threads, given.stream
     if spec.is_repair:
-        started = cutlass.min(blocks, given.tile.repairers)
+        started = cutlass.min(blocks, given.tile.repairers) if spec.summed_ndim else blocks  # which are few
         start(spec, repair_kernel, (*work, Int32(blocks), is_last), started, threads, stream, dependent=True)
     else:
         start(spec, floor_kernel if spec.program == "floor" else tile_kernel, work, blocks, threads, stream)

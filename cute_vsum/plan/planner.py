@@ -6,6 +6,7 @@ the compiled host function, by way of `plan.grids`.
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from functools import partial
 from operator import floordiv
 from typing import Any
 
@@ -13,7 +14,7 @@ from cute_vsum.ir import Problem
 from cute_vsum.plan import dense, layout, strided, tuning
 from cute_vsum.plan.accumulators import Accumulator
 from cute_vsum.plan.layout import Axis, Job
-from cute_vsum.plan.spec import VECTOR_BYTES, KernelSpec, Plan
+from cute_vsum.plan.spec import VECTOR_BYTES, KernelSpec, Plan, Step
 from cute_vsum.plan.strided import StridedClass
 from cute_vsum.plan.tuning import Card
 
@@ -87,10 +88,13 @@ class Planner:
     def plan(self, kind: Class) -> Plan:
         match kind:
             case "span", readers, row, log_count:
-                spec = self._span_spec._replace(readers=readers)
-                return [dense.plan_span(spec, self._rows[row], 2**log_count - 1, self._card)]
+                return dense.with_bounds(
+                    self.spec, 2**log_count - 1, partial(self._span, readers, row, log_count)
+                )
             case "list", each, log_entries, log_count:
-                return [dense.plan_list(self.spec, each, 2**log_entries - 1, 2**log_count - 1, self._card)]
+                sizes = {"most_entries": 2**log_entries - 1, "most_count": 2**log_count - 1}
+                step_of = partial(dense.plan_list, each=each, card=self._card, **sizes)
+                return dense.with_bounds(self.spec, 2**log_count - 1, step_of)
         return strided.plan_strided(self.spec, StridedClass(*kind[1:]), self._card)
 
     def vectors(
@@ -119,6 +123,11 @@ class Planner:
             for stride, phase in zip(run[1:], phases, strict=False)
         ]
         return items, tuple(readers)
+
+    def _span(self, readers: tuple[str, ...], row: int, log_count: int, spec: KernelSpec) -> Step:
+        spec = dense.span_spec(spec, self._card)._replace(readers=readers)
+        own = tuning.BOUNDS_ROW if spec.is_bounds else self._rows[row]
+        return dense.plan_span(spec, own, 2**log_count - 1, self._card)
 
     def _span_readers(self, addresses: Sequence[int]) -> tuple[str, ...]:
         """The kernel aligns the input's vectors. The other operands' follow only if they start alike."""

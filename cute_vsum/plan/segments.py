@@ -43,6 +43,7 @@ def segment_step(spec: KernelSpec, kind: SegmentClass, card: Card) -> Step:
     log_slots, log_length = LOG_WARP_THREADS - log_lanes, kind.log_rows - kind.log_groups
     vector_bytes = items * (spec.operand_bytes[0] if spec.problem.term.gathers else sum(spec.operand_bytes))
     log_loads = 2 if items > 4 or vector_bytes > VECTOR_BYTES else 3 if log_lanes or vector_bytes > 4 else 4
+    log_loads = min(log_loads, 3) if spec.accumulator.avoids_float64 else log_loads  # padding is added too
     log_members = min(max(log_length - log_loads, 0), log_slots)
     log_leaf = _log_leaf(spec, log_slots, log_length)
 

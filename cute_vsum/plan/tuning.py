@@ -85,6 +85,7 @@ DENSE_TILE: Final = DenseTile(1024, 2)
 HEAVY_TILE: Final = DenseTile(256, 4)
 FORMULA_ROWS: Final = DenseRow(16 * KIB, 256, 0, True), DenseRow(ANY_SIZE, 256, 32, True)
 SUMMARY_ROWS: Final = DenseRow(16 * KIB, 256, 0, True), DenseRow(ANY_SIZE, 256, 4, True)
+BOUNDS_ROW: Final = DenseRow(ANY_SIZE, 256, 16, True)
 LIST_TILE: Final = DenseTile(256, 4)
 LIST_BLOCKS_PER_MULTIPROCESSOR: Final = 32
 # Widening float8 takes most of the time that loading it does, so its blocks must overlap the two.
@@ -94,12 +95,14 @@ FLOAT8_MIN_BYTES: Final = 32 * MIB
 BLOCK_CELL_BYTES: Final = 72 * KIB  # of shared memory, at most
 # Exact totals of these lengths go by bounds. For others, starting over would cost more than torch's sum.
 BOUNDED_TOTALS: Final = range(2**15 + 1, 2**18 + 1)
+# Where float64 is slow, longer totals and lists go by bounds.
+MOST_UNBOUNDED_TERMS: Final = 2**22
 # An exact sum of more reads its columns in vectors, though that takes a second launch.
 MOST_SCALAR_COLUMN_TERMS: Final = 2**23
 
 
 def dense_tile(spec: KernelSpec) -> DenseTile:
-    if spec.problem.is_light:
+    if spec.problem.is_light and not spec.is_bounds:
         return DENSE_TILE
     return HEAVY_TILE if len(spec.readers) <= 3 else HEAVY_TILE._replace(loads=2)
 
@@ -148,7 +151,7 @@ def cell_loads(spec: KernelSpec) -> int:
 
 def dense_blocks(spec: KernelSpec, card: Card) -> int:
     """Return the blocks that an SM must have registers for."""
-    if not spec.problem.is_light:
+    if spec.is_bounds or not spec.problem.is_light:
         return 1
     if card.arch == 80 and spec.problem.term.is_weighted:  # there, a full SM leaves too few for two operands
         return 1

@@ -10,6 +10,8 @@ from cute_vsum.__main__ import card_advice
 from cute_vsum.bench import plots, report, tune
 from cute_vsum.bench.race import Race, expect
 from cute_vsum.bench.suites import SUITES
+from cute_vsum.device import card
+from cute_vsum.device.report import describe
 from cute_vsum.jit import toolchain
 from tests.processes import run_python, torchrun
 
@@ -32,14 +34,29 @@ def test_self_check_says_what_is_missing(tmp_path):
     [
         ((9, 0), 13000, []),
         ((8, 0), 12040, ["575.51.03"]),
-        ((8, 9), 12090, ["Compare precision='fast'"]),
-        ((10, 3), 13000, ["Use precision='fast'"]),
-        ((11, 0), 13000, ["cu13 extra", "slow at float64"]),
+        ((8, 9), 12090, []),
+        ((11, 0), 13000, ["cu13 extra"]),
     ],
 )
 def test_advice_on_drivers_and_cards(monkeypatch, capability, driver, words):
     monkeypatch.setattr(toolchain, "version_of", lambda name: None)
     assert all(word in line for word, line in zip(words, card_advice(capability, driver), strict=True))
+
+
+def test_which_cards_are_slow_at_float64(monkeypatch):
+    monkeypatch.delenv(card.SLOW_FLOAT64, raising=False)
+    fast = ["NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-40GB MIG 1g.5gb", "NVIDIA GH200 480GB", "NVIDIA B200"]
+    slow = ["NVIDIA H20", "NVIDIA H800", "NVIDIA RTX A1000", "NVIDIA RTX A3000", "NVIDIA B300 SXM6", "new"]
+    assert list(filter(card.is_slow_at_float64, fast + slow)) == slow
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "NVIDIA H100")
+    for forced, words in (("1", "slow and avoided"), ("0", "fast and used")):
+        monkeypatch.setenv(card.SLOW_FLOAT64, forced)
+        assert {card.is_slow_at_float64(name) for name in fast + slow} == {forced == "1"}
+        assert words in describe()["float64"]
+    monkeypatch.setenv(card.SLOW_FLOAT64, "yes")
+    with pytest.raises(ValueError, match="must be 0 or 1"):
+        card.is_slow_at_float64("new")
 
 
 @pytest.mark.gpu

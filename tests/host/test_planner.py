@@ -138,10 +138,10 @@ def test_lists_fit_their_limits(entries, count, dtype, precision, each, card):
     planner = planner_for([meta(1, dtype)], count, card, precision=precision)
     entries = min(entries, dense.most_list_entries(planner.spec, each))
     kind, sizes = planner.classify_list(each, entries, count)
-    (step,) = planner.plan(kind)
-    grid = grids.list_grid(step.spec, step.tile, *sizes)
-    vectors = (1 << step.tile.log_block_items) // (grid.threads * step.spec.items)
-    assert_within_limits(step, grid, vectors, entries if each and step.spec.has_cells else 1)
+    for step in planner.plan(kind):
+        grid = grids.list_grid(step.spec, step.tile, *sizes)
+        vectors = (1 << step.tile.log_block_items) // (grid.threads * step.spec.items)
+        assert_within_limits(step, grid, vectors, entries if each and step.spec.has_cells else 1)
 
 
 @quick
@@ -154,7 +154,11 @@ def test_the_order_in_a_row_depends_on_its_length_alone(length, rows, dtype, car
 
     if dtype.is_floating_point or dtype.is_complex:
         batch = meta(rows * (length + 1) + offset, dtype)[offset:].view(rows, length + 1)
-        assert order(plan_of(batch, card, 1)) == order(plan_of(meta(length + 1, dtype), dim=0))
+        planned, alone = plan_of(batch, card, 1), plan_of(meta(length + 1, dtype), dim=0)
+        if planned.steps[0].spec.accumulator.avoids_float64:  # then it is exact, in any order
+            assert planned == plan_of(batch, card, 1, precision="exact")
+        else:
+            assert order(planned) == order(alone)
 
 
 @quick

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from cute_vsum import mean, reduce
+from cute_vsum import mean, norm, reduce, reduce_all
 from cute_vsum.device import workspace
 from tests.oracle import assert_is, small_integers
 
@@ -69,6 +69,41 @@ def test_a_tiny_term_decides_a_huge_total(device, length):
     for tiny, total in ((0, 2.0**120), (2.0**-149, 2.0**120 + 2.0**97), (-(2.0**-149), 2.0**120)):
         x[length // 2] = tiny
         assert_is(reduce(x, precision="exact"), total)
+
+
+def test_long_totals_and_lists_that_are_hard(device):
+    """Where float64 is slow these go by bounds, and the default too is exact."""
+    x = torch.ones(2**22 + 1000, device=device)
+    x[[0, 5000, -900, -1]] = x.new_tensor([2.0**100, 2.0**50, -(2.0**50), -(2.0**100)])
+    easy, count = torch.ones(70_001, device=device), len(x) - 4
+    for _ in range(2):
+        assert reduce(x, precision="exact") == count
+        assert mean(x, where=x != 0, precision="exact") == torch.tensor(count / len(x))
+        assert reduce(x, weights=x.new_full(x.shape, 2), precision="exact") == 2 * count
+        assert reduce_all([easy, *x.chunk(7)], precision="exact") == count + len(easy)
+        assert reduce_all([easy, x, easy[:0]], each=True, precision="exact").tolist() == [len(easy), count, 0]
+        assert norm([x[1:2] * 2.0**70, torch.zeros_like(x)], precision="exact") == 2.0**70
+    assert not any(buffer.any() for buffer in workspace.buffers())
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("function", [reduce, mean, norm])
+def test_an_output_has_the_same_bits_beside_a_hard_one(device, dim, function):
+    for length in (8, 300, 70_000):
+        rows = torch.randn(40, length, device=device)
+        hard = rows.clone()
+        hard[7, :4] = rows.new_tensor([2.0**100, 2.0**50, -(2.0**50), -(2.0**100)])
+        alone, beside = (function(x if dim else x.t().contiguous(), dim=dim) for x in (rows, hard))
+        assert (alone != beside).nonzero().flatten().tolist() == [7]
+
+
+def test_the_range_is_that_of_float64(device):
+    for dim in (None, 1):
+        x = torch.tensor([[3e38, 3e38, -3e38]], device=device).expand(2 if dim else 1, 3)
+        assert (reduce(x, dim=dim) == 3e38).all()
+        for size in (1e-30, 1e30, 2.0**-149):
+            assert (norm(torch.full_like(x[:, :1], size), dim=dim) == size).all()
+            assert (mean(torch.full_like(x, size), dim=dim, weights=torch.full_like(x, size)) == size).all()
 
 
 def test_a_decided_mean_with_an_undecided_divisor(device):

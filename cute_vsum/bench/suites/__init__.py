@@ -21,9 +21,9 @@ SUITES: dict[str, Callable[[Setting], Iterator[Race]]] = {
     suite.__name__: suite
     for suite in (
         totals.main, host.host, totals.strategies, totals.dtypes, totals.views, totals.exact, dimensions.dims,
-        dimensions.shapes, dimensions.hostile, dimensions.cpu, terms.terms, functions.functions,
-        functions.statistics, terms.norms, clipping.clipping, groups.index, groups.sizes, groups.changes,
-        groups.offsets, models.models, models.small, compiled.gathers, compiled.backend,
+        dimensions.shapes, dimensions.hostile, dimensions.undecided, dimensions.cpu, terms.terms,
+        functions.functions, functions.statistics, terms.norms, clipping.clipping, groups.index, groups.sizes,
+        groups.changes, groups.offsets, models.models, models.small, compiled.gathers, compiled.backend,
         ranks.additions, totals.sweep,
     )
 }  # fmt: skip

@@ -1,12 +1,13 @@
 """Sums along dimensions: the default, exact, and torch's."""
 
 from collections.abc import Iterator
+from itertools import product
 from math import prod
 
 import torch
 
 from cute_vsum.bench import data
-from cute_vsum.bench.race import OURS, Race
+from cute_vsum.bench.race import OURS, Race, expect
 from cute_vsum.bench.setting import Setting, ours, sum_race, with_exact
 from cute_vsum.bench.shapes import MODELS, random_shapes
 from cute_vsum.runtime.checks import DTYPES
@@ -52,6 +53,20 @@ def hostile(setting: Setting) -> Iterator[Race]:
                 for kind, rows in (("whole range", wide), ("cancelling", cancelling)):
                     for x, dim in ((rows, 1), (rows.t().contiguous(), 0)):
                         yield with_exact(x, "clean", f"{name} {tuple(x.shape)} dim={dim} {kind}", dim)
+
+
+def undecided(setting: Setting) -> Iterator[Race]:
+    """Normal values, and the same with 0.5% and with all of the outputs made too hard for bounds."""
+    count = setting.scaled(2**24)
+    for name, length in product(("float32", "bfloat16"), (8, 128, 4096)):
+        rows = data.typical(count, DTYPES[name], setting.device).view(-1, length)
+        inputs = {OURS: rows, "0.5%": data.with_hard_rows(rows, 0.005), "all": data.with_hard_rows(rows, 1)}
+        columns = {share: own.t().contiguous() for share, own in inputs.items()}
+        for dim, given in ((1, inputs), (0, columns)):
+            race = Race(f"{name} {tuple(given[OURS].shape)} dim={dim}", [rows], ("clean",))
+            for share, x in given.items():
+                race.enter({share: ours(x, dim=dim)}, expect(x, dim))
+            yield race
 
 
 def cpu(setting: Setting) -> Iterator[Race]:

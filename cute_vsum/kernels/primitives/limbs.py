@@ -1,5 +1,7 @@
 """Reads the value of fixed-point limbs. Plain arithmetic, so the tests also run it on the CPU."""
 
+from math import inf, nan
+
 import cutlass
 from cutlass import Boolean, Float32, Float64, Int32, Int64, Uint32, Uint64, cute
 
@@ -39,7 +41,7 @@ def leading_bits(limbs: range, cells: cute.Pointer, stride: int) -> Leading:
 
 
 def infinities(positive: Boolean, negative: Boolean) -> Float32:
-    return where(positive, Float32(float("inf")), 0) - where(negative, Float32(float("inf")), 0)
+    return where(positive, where(negative, Float32(nan), inf), where(negative, Float32(-inf), 0))
 
 
 def value_of(total: Leading, result: str) -> Float64:
