@@ -171,7 +171,8 @@ def round_states(problem: Problem, data: Values, outputs: int, index: int) -> No
 
 
 def add_in_order(problem: Problem, rows: int, out: int, sizes: OrderedSizes, index: int) -> None:
-    loads, size = rows_in_flight(sizes.rows), TYPES[problem.result].size
+    size = TYPES[problem.result].size
+    loads = rows_in_flight(sizes.rows, sizes.elements * size)
     items, starts = vector_items(problem, loads), (rows // TYPES[problem.operands[0]].size, out // size)
     is_aligned = not any(
         own % items for own in (*starts, sizes.first // size, sizes.elements, sizes.row_stride)

@@ -75,8 +75,9 @@ def root(m: Math, total: Enclosure) -> Enclosure:
     rest = add(m, total, times(m, Enclosure(first), -first))
     second = m.multiply(_upper(m, rest), inverse)
     error = _error(m, add(m, rest, times(m, Enclosure(first + first, second, -second), -second)), inverse)
+    error = m.where((error == 0) & (second == 0), error, _with_float64_steps(m, error, first))
     is_sure = (_width(m, total) * 2.0**10 <= total.value) & ((total.value == 0) | (total.value > 2.0**-100))
-    return _about(m, first, second, m.where(is_sure, _with_float64_steps(m, error, first), nan))
+    return _about(m, first, second, m.where(is_sure, error, nan))
 
 
 def ends(m: Math, own: Enclosure, to_odd: bool) -> list[Any]:

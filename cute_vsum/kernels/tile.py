@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Constexpr, Int32, Int64, cute
+from cutlass import Constexpr, Int32, Int64, cute
 
 from cute_vsum.kernels.accumulation import accumulation
 from cute_vsum.kernels.finish import epilogue, fallback, repair
@@ -13,8 +13,11 @@ from cute_vsum.kernels.load import dense, strided
 from cute_vsum.kernels.load.place import Place
 from cute_vsum.kernels.load.vectors import Vector
 from cute_vsum.kernels.primitives import control
+from cute_vsum.kernels.primitives.arithmetic import bits_of, lowest_bit
 from cute_vsum.kernels.primitives.memory import Words
 from cute_vsum.plan.spec import KernelSpec
+
+PEEKS = 16  # results that a repair's thread loads at once
 
 
 class Mapping(NamedTuple):
@@ -58,28 +61,43 @@ def repair_kernel(
     """Sum again, in fixed point, the tiles in which an earlier launch marked an output as undecided."""
     control.wait_for_earlier_launch(spec.arch)
     if repair.is_asked(target.workspace):
-        block, step = Int64(cute.arch.block_idx()[0]), Int64(cute.arch.grid_dim()[0])
-        result = _peek(spec, geometry, target, block, blocks)
-        while block < Int64(blocks):
-            is_marked = _any_that_meet(spec, epilogue.is_marked(spec, result))
-            result = _peek(spec, geometry, target, block + step, blocks)  # it arrives during this tile's sum
-            if is_marked:
-                _sum_tile(spec, geometry, target, *_locate(spec, geometry, Int32(block)))
-            block += step
+        (_repair_alone if spec.finish == "alone" else _repair_tiles)(spec, geometry, target, Int64(blocks))
         repair.close(target.workspace, closing != 0)
+
+
+@cute.jit
+def _repair_tiles(spec: KernelSpec, geometry: Any, target: Target, blocks: Int64) -> None:
+    block, step = Int64(cute.arch.block_idx()[0]), Int64(cute.arch.grid_dim()[0])
+    result = _peek(spec, geometry, target, block, blocks)
+    while block < blocks:
+        is_marked = control.block_any(epilogue.is_marked(spec, result))
+        result = _peek(spec, geometry, target, block + step, blocks)  # it arrives during this tile's sum
+        if is_marked:
+            _sum_tile(spec, geometry, target, *_locate(spec, geometry, Int32(block)))
+        block += step
+
+
+@cute.jit
+def _repair_alone(spec: KernelSpec, geometry: Any, target: Target, blocks: Int64) -> None:
+    """A thread looks at its output in many tiles. A warp then sums the marked ones side by side."""
+    first, step = Int64(cute.arch.block_idx()[0]), Int64(cute.arch.grid_dim()[0])
+    while first < blocks:
+        results = [_peek(spec, geometry, target, first + turn * step, blocks) for turn in range(PEEKS)]
+        marks = bits_of([epilogue.is_marked(spec, result) for result in results])
+        while cute.arch.vote_any_sync(marks != 0):
+            place, terms = _locate(spec, geometry, Int32(first + Int64(lowest_bit(marks) % PEEKS) * step))
+            _sum_tile(spec, geometry, target, place._replace(active=marks != 0), terms)
+            marks &= marks - 1
+        first += PEEKS * step
 
 
 def _locate(spec: KernelSpec, geometry: Any, block: Int32) -> tuple[Place, Any]:
     return MAPPINGS[spec.mapping].locate(spec, geometry, block)
 
 
-def _any_that_meet(spec: KernelSpec, flag: Boolean) -> Boolean:
-    return cute.arch.vote_any_sync(flag) if spec.finish == "alone" else control.block_any(flag)
-
-
-def _peek(spec: KernelSpec, geometry: Any, target: Target, block: Int64, blocks: Int32) -> Words:
+def _peek(spec: KernelSpec, geometry: Any, target: Target, block: Int64, blocks: Int64) -> Words:
     place, _ = _locate(spec, geometry, Int32(block))
-    present = place.active & (place.member == 0) & (block < Int64(blocks))
+    present = place.active & (place.member == 0) & (block < blocks)
     return epilogue.peek(spec, target, place.output, present)
 
 

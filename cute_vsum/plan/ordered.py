@@ -10,11 +10,13 @@ from cute_vsum.plan.tuning import Card
 
 WORDS_IN_FLIGHT: Final = 32  # of 32 bits, in a thread
 MOST_ROW_WORDS: Final = 8
+LEAST_THREADS: Final = 2**16
 
 
-def rows_in_flight(rows: int) -> int:
-    """Many rows are short, and a thread must wait for each batch in turn. So it takes less of more rows."""
-    return min(1 << (max(rows, 1) - 1).bit_length(), WORDS_IN_FLIGHT)
+def rows_in_flight(rows: int, row_bytes: int) -> int:
+    """Short rows would leave too few threads, each waiting for many batches. Those take less of more rows."""
+    words = min(1 << (row_bytes // (4 * LEAST_THREADS) | 1).bit_length() - 1, MOST_ROW_WORDS)
+    return min(1 << (max(rows, 1) - 1).bit_length(), WORDS_IN_FLIGHT // words)
 
 
 def vector_items(problem: Problem, loads: int) -> int:

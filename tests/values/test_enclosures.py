@@ -128,6 +128,11 @@ def test_roots_have_the_bits_of_one_in_float64(kind):
         assert is_decided(found, math.sqrt(total)) or kind not in ORDINARY
 
 
+def test_a_root_that_is_a_tie_is_decided():
+    for tie in (257, 387, 511, 2049, 4095):
+        assert is_decided(enclosures.root(m, Enclosure(*map(Float32, (tie * tie, 0, 0)))), tie)
+
+
 def test_zeros_are_decided():
     zero, three = (Enclosure(*map(Float32, (value, 0, 0))) for value in (0, -3))
     assert is_decided(enclosures.root(m, zero), 0)

@@ -6,6 +6,7 @@ from math import prod
 
 import torch
 
+from cute_vsum.api import Groups
 from cute_vsum.bench import data
 from cute_vsum.bench.race import OURS, Race, expect
 from cute_vsum.bench.setting import Setting, ours, sum_race, with_exact
@@ -66,6 +67,13 @@ def undecided(setting: Setting) -> Iterator[Race]:
             race = Race(f"{name} {tuple(given[OURS].shape)} dim={dim}", [rows], ("clean",))
             for share, x in given.items():
                 race.enter({share: ours(x, dim=dim)}, expect(x, dim))
+            yield race
+        if length == 8:
+            race = Race(f"{name} groups of 8 x 128", [rows], ("clean",))
+            by = Groups.from_offsets(torch.arange(0, count // 128 + 1, 8, device=setting.device))
+            for share, own in inputs.items():
+                x = own.view(-1, 128, 8).mT.contiguous()
+                race.enter({share: ours(x.view(-1, 128), by=by)}, expect(x, 1))
             yield race
 
 

@@ -20,6 +20,8 @@ PIECE_BITS = 23
 
 
 def result_of(spec: KernelSpec, totals: list[Enclosure], target: Target) -> Result:
+    # The DSL takes a constant -0.0 and 0.0 for one and the same, so no zero may be negated while it is one.
+    totals = [Enclosure(*(Float32(word.ir_value()) for word in total)) for total in totals]
     count, scalar = of_integer(target.count, LOG_MAX_TERMS + 1), spec.problem.result_scalar
     (values, auxiliaries), is_empty = spec.problem.enclosed(functions, totals, count)
     bits, doubts = [], []

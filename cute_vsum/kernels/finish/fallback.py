@@ -23,7 +23,8 @@ from cute_vsum.kernels.finish.epilogue import Target
 from cute_vsum.kernels.load.place import Place
 from cute_vsum.kernels.load.strided import Views, Walk
 from cute_vsum.kernels.primitives import control, memory
-from cute_vsum.plan.spec import KernelSpec
+from cute_vsum.kernels.primitives.arithmetic import lowest_bit, where
+from cute_vsum.plan.spec import WARP_THREADS, KernelSpec
 
 # Adds a thread's terms into the accumulator that a spec names.
 Accumulate = Callable[[KernelSpec, Target, Place, Walk], Any]
@@ -44,13 +45,15 @@ def sum_tile(spec: KernelSpec, accumulate: Accumulate, work: Work) -> None:
 
 @cute.jit
 def _sum_alone(spec: KernelSpec, accumulate: Accumulate, work: Work) -> None:
-    """A warp starts over by itself, one of its threads' outputs at a time."""
+    """A warp starts over by itself, with one undecided output of each thread at a time."""
     views, target, place, walk = work
     state = accumulate(spec, target, place, walk)
     in_doubt = finish_registers.finish_alone(spec, state, target, place, views)
-    control.exit_if(cutlass.not_(cute.arch.vote_any_sync(in_doubt)))
-    for item in cutlass.range(spec.width, unroll=1):
-        _sum_item(spec, accumulate, work, Int64(item))
+    control.exit_if(cutlass.not_(cute.arch.vote_any_sync(in_doubt != 0)))
+    while cute.arch.vote_any_sync(in_doubt != 0):
+        own = work._replace(place=place._replace(active=in_doubt != 0))
+        _sum_item(spec, accumulate, own, Int64(lowest_bit(in_doubt)))
+        in_doubt &= in_doubt - 1
 
 
 def _sum_item(spec: KernelSpec, accumulate: Accumulate, work: Work, item: Int64) -> None:
@@ -82,6 +85,13 @@ def _sum_together(spec: KernelSpec, accumulate: Accumulate, work: Work) -> None:
         _close(spec, sums, target.workspace, seat)
     control.exit_if(is_done)
 
+    if cutlass.const_expr(spec.mapping == "rows"):  # a warp that has whole outputs may have none to redo
+        is_idle = (place.members <= WARP_THREADS) & (place.splits == 1)
+        is_idle &= cutlass.not_(cute.arch.vote_any_sync(in_doubt))
+        walk = walk._replace(
+            views=views._replace(vectors=where(is_idle, views.vectors.dtype(0), views.vectors))
+        )
+        place = place._replace(active=place.active & cutlass.not_(is_idle))
     column = accumulate(exact, target, place, walk)
     # The shared totals lie behind all the partials.
     behind = target.workspace + views.tiles.value * Int64(8 * spec.partial_words * place.splits * place.teams)

@@ -7,7 +7,7 @@ In a single pass the last split collects the others' partials. In a long grid so
 from typing import Any
 
 import cutlass
-from cutlass import Boolean, Int32, cute
+from cutlass import Boolean, Int32, Uint32, cute
 
 from cute_vsum.kernels.accumulate import registers
 from cute_vsum.kernels.accumulate.registers import State, Sums
@@ -15,6 +15,7 @@ from cute_vsum.kernels.finish import columns, enclosed, epilogue, partials, team
 from cute_vsum.kernels.finish.epilogue import Result, Target
 from cute_vsum.kernels.load.place import Place
 from cute_vsum.kernels.load.strided import Views
+from cute_vsum.kernels.primitives.arithmetic import bits_of
 from cute_vsum.plan.spec import RELAY_SPLITS, KernelSpec
 
 
@@ -48,11 +49,13 @@ def results(spec: KernelSpec, state: State, target: Target) -> list[Result]:
 
 
 @cute.jit
-def finish_alone(spec: KernelSpec, state: State, target: Target, place: Place, views: Views) -> Boolean:
-    """Store a thread's own results, and tell whether bounds left any undecided."""
-    undecided, stride = Boolean(False), views.item_strides[-1]
+def finish_alone(spec: KernelSpec, state: State, target: Target, place: Place, views: Views) -> Uint32:
+    """Store a thread's own results. Return a bit for each that bounds left undecided."""
+    undecided = Uint32(0)
     if place.active:
-        undecided = epilogue.store(spec, results(spec, state, target), target, place.output, stride)
+        found = results(spec, state, target)
+        epilogue.store(spec, found, target, place.output, views.item_strides[-1])
+        undecided = bits_of([result.undecided for result in found])
     return undecided
 
 

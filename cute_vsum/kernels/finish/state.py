@@ -4,7 +4,7 @@ import cutlass
 from cutlass import Boolean, Int32, Int64, Uint32, cute
 
 from cute_vsum.kernels.primitives import limbs, memory
-from cute_vsum.kernels.primitives.arithmetic import where
+from cute_vsum.kernels.primitives.arithmetic import lowest_bit, where
 from cute_vsum.plan.spec import WARP_THREADS, KernelSpec
 from cute_vsum.plan.superaccumulator import LIMB_COUNT, NEGATIVE_INFINITY, POSITIVE_INFINITY
 
@@ -14,7 +14,7 @@ def add_to_states(spec: KernelSpec, cells: cute.Pointer, column: Int32, state: I
     """Each thread that leads a team gives its column and its state. Its whole warp must call this."""
     leaders = Uint32(cute.arch.vote_ballot_sync(leads))
     while leaders != 0:
-        lane = Int32(cute.arch.popc((leaders - 1) & ~leaders))
+        lane = lowest_bit(leaders)
         own = memory.pointer(Int64, cute.arch.shuffle_sync(state, lane))
         _add_to_state(spec, cells + cute.arch.shuffle_sync(column, lane), own)
         leaders &= leaders - 1

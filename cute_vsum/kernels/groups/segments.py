@@ -17,7 +17,13 @@ from cute_vsum.kernels.groups import initial, operands, stretch
 from cute_vsum.kernels.groups.stretch import Team, Tree
 from cute_vsum.kernels.load import axes
 from cute_vsum.kernels.primitives import control
-from cute_vsum.kernels.primitives.arithmetic import Divisor, divide_with_remainder, divisor_of, where
+from cute_vsum.kernels.primitives.arithmetic import (
+    Divisor,
+    divide_with_remainder,
+    divisor_of,
+    lowest_bit,
+    where,
+)
 from cute_vsum.kernels.start import start
 from cute_vsum.plan.arguments import Arguments
 from cute_vsum.plan.grids import ceil_div
@@ -197,7 +203,7 @@ def _sum_bundle(spec: KernelSpec, tree: Tree, deal: Deal, target: Target, task: 
         begin, end, is_sound = _rows_of(spec, tree, deal, group, is_sound)
         put_off |= _sum_group(spec, tree, deal, target, tile, (group, begin, end), log_members)
         is_open = (put_off != 0) & Boolean(spec.finish != "alone")
-        own = Int32(cute.arch.popc((put_off - 1) & ~put_off)) >> log_team_lanes
+        own = lowest_bit(put_off) >> log_team_lanes
         put_off &= Uint32(Int64(-1) << Int64((own + 1) << log_team_lanes))
         log_members = LOG_WARP_THREADS - deal.log_lanes
     control.fail_unless(is_sound, BAD_OFFSETS)

@@ -23,6 +23,15 @@ def where(condition: Boolean, chosen: Any, other: Any) -> Any:
     return dtype(cutlass.select_(condition, dtype(chosen), dtype(other)))
 
 
+def bits_of(flags: list[Boolean]) -> Uint32:
+    return sum((where(flag, Uint32(1 << place), 0) for place, flag in enumerate(flags)), Uint32(0))
+
+
+def lowest_bit(bits: Uint32) -> Int32:
+    """Return its place, or 32 if there is none."""
+    return Int32(cute.arch.popc((bits - 1) & ~bits))
+
+
 def divisor_of(value: Int64) -> Divisor:
     value = cutlass.max(value, Int64(1))
     narrow = cutlass.min(value, Int64(2**31))

@@ -78,7 +78,8 @@ def _read_window(window: tuple[Int32, ...], exponent: Int32, special: Float32) -
     low -= Int64(rest < 0)
     upper = Uint64((high << LIMB_BITS) + middle + (low >> LIMB_BITS))
     # `upper` has 31 to 64 bits. Its high half's exponent says how far it can move up, at worst one short.
-    bits = Int32(Float32(Uint32(upper >> 32)).bitcast(Uint32) >> 23) - (126 - 32)
+    # The bit from below keeps the compiler from converting all 64, which is slow.
+    bits = Int32(Float32(Uint32(upper >> 32) | (Uint32(upper) >> 31)).bitcast(Uint32) >> 23) - (126 - 32)
     shift = cutlass.min(cutlass.max(64 - bits, 0), LIMB_BITS)
     lower = Uint64(Uint32(low)) << Uint64(shift)
     sticky = (Uint32(lower) != 0) | (rest != 0)
