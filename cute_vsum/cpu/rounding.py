@@ -30,7 +30,7 @@ def sum_of_two(left: Array, right: Array, result: str) -> Array:
     """Return a float64 that rounds to `result` as the exact sum does."""
     if result == "float64" or not right.any():
         return np.asarray(left + right)
-    total, lost = two_sum(left, right)
+    total, lost = two_sum(np.add, left, right)
     return _to_odd(total, (lost != 0) & ((lost < 0) != (total < 0)), lost != 0)
 
 

@@ -4,6 +4,7 @@ Each function takes a `Math` of float32 values. Where one cannot keep its promis
 gives a NaN.
 """
 
+from collections.abc import Callable
 from functools import reduce
 from math import nan
 from typing import Any, Final, NamedTuple
@@ -24,15 +25,18 @@ class Enclosure(NamedTuple):
     below: Any = None
 
 
-def two_sum(left: Any, right: Any) -> tuple[Any, Any]:
-    """Return the rounded sum of two floats, and what it lost (Knuth)."""
-    total = left + right
-    share = total - left
-    return total, (left - (total - share)) + (right - share)
+def two_sum(add: Callable[[Any, Any], Any], left: Any, right: Any) -> tuple[Any, Any]:
+    """Return the rounded sum of two floats, and what it lost (Knuth).
+
+    `add` must be one that no compiler fuses with a product that made an operand.
+    """
+    total = add(left, right)
+    share = add(total, -left)
+    return total, add(left, share - total) + add(right, -share)
 
 
 def add(m: Math, left: Enclosure, right: Enclosure) -> Enclosure:
-    total, lost = two_sum(left.value, right.value)
+    total, lost = two_sum(m.add, left.value, right.value)
     return Enclosure(
         total, _upward(m, left.above, right.above, lost), _upward(m, left.below, right.below, -lost)
     )

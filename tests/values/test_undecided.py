@@ -106,6 +106,18 @@ def test_the_range_is_that_of_float64(device):
             assert (mean(torch.full_like(x, size), dim=dim, weights=torch.full_like(x, size)) == size).all()
 
 
+def test_a_subnormal_term_is_rounded_before_it_is_added(device):
+    """An exponential ends in a product, which an assembler would like to fuse with the addition."""
+    torch.manual_seed(0)
+    nothing = torch.full((2**22,), -math.inf, device=device)
+    for _ in range(12):
+        x = torch.where(torch.rand(4067) < 0.5, -103.28, -math.inf).to(device)
+        x[-1] = torch.empty(()).uniform_(-88, -87.4)
+        terms = reduce(x[:, None], dim=1, transform=torch.exp)
+        found = reduce_all([x, nothing], transform=torch.exp, precision="exact")
+        assert found.item() == math.fsum(terms.tolist())
+
+
 def test_a_decided_mean_with_an_undecided_divisor(device):
     x = torch.zeros(2, 3, device=device, requires_grad=True)
     weights = torch.tensor([2.0**60, 300, -(2.0**60)], device=device)

@@ -112,7 +112,7 @@ class Compensated:
 
     @staticmethod
     def _add_piece(running: Sum, piece: Float64) -> Sum:
-        total, lost = two_sum(running[0], piece)
+        total, lost = two_sum(functions.add, running[0], piece)
         return total, add_upward(running[1], lost), subtract_upward(running[2], lost)
 
 

@@ -149,7 +149,9 @@ def _store_auxiliary(name: str, value: Any, address: Int64, output: Int64) -> No
 
 def _number_of(name: str, value: Any) -> Any:
     if isinstance(value, Enclosure):
-        return functions.convert(value.value, name) + functions.convert(value.above, name)
+        return functions.convert(value.value, name) + functions.convert(
+            (value.above - value.below) * 0.5, name
+        )
     return functions.convert(value, name)
 
 
