@@ -57,6 +57,36 @@ def message_passing(device: torch.device) -> Network:
     return Network(layers, loss)
 
 
+def segmentation(device: torch.device, side: int | None = None) -> Network:
+    """Pyramid pooling over a plain encoder, and a decoder with one skip, as in PSPNet and DeepLabv3+."""
+    batch, width = (8, 64) if device.type == "cuda" else (2, 4)
+    side = side or 8 * width
+
+    def stage(inputs: int, outputs: int, stride: int = 1, size: int = 3) -> list[nn.Module]:
+        convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+        return [convolution, nn.BatchNorm2d(outputs), nn.ReLU()]
+
+    early = nn.Sequential(*stage(3, width, 2), *stage(width, 2 * width, 2), *stage(2 * width, 2 * width))
+    late = nn.Sequential(*stage(2 * width, 4 * width, 2), *stage(4 * width, 4 * width))
+    pyramid = [nn.Sequential(nn.AdaptiveAvgPool2d(n), *stage(4 * width, width, size=1)) for n in (1, 2, 3, 6)]
+    middle = nn.Sequential(*stage(8 * width, 4 * width))
+    head = nn.Sequential(*stage(6 * width, 4 * width), nn.Conv2d(4 * width, CLASSES, 1))
+    module = nn.ModuleList([early, late, *pyramid, middle, head]).to(device)
+    images = torch.randn(batch, 3, side, side, device=device)
+    classes = torch.randint(CLASSES, (batch, side, side), device=device)
+
+    def resized(x: Tensor, like: Tensor) -> Tensor:
+        return nn.functional.interpolate(x, like.shape[2:], mode="bilinear")
+
+    def loss() -> Tensor:
+        x = late(skip := early(images))
+        x = middle(torch.cat([x, *(resized(level(x), x) for level in pyramid)], 1))
+        scores = head(torch.cat([skip, resized(x, skip)], 1))
+        return nn.functional.cross_entropy(resized(scores, images), classes)
+
+    return Network(module, loss)
+
+
 def gcn(device: torch.device) -> Network:
     from torch_geometric.nn import GCN
 

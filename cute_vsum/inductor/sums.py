@@ -11,7 +11,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from cute_vsum.inductor import calls, fusion, scatters
+from cute_vsum.inductor import calls, fusion, scatters, twins
 from cute_vsum.inductor.by_index import SumsByIndex
 from cute_vsum.inductor.nodes import Builder, arguments_of, base_of, name_of, value
 from cute_vsum.ir import MEAN, ROUND, Along, describe
@@ -21,7 +21,7 @@ from cute_vsum.runtime.typed import FLOATS
 from cute_vsum.support import torch_private, version
 
 DEVICES = ("cuda",)  # the tests add the CPU
-HIDDEN = "_embedding_bag_backward", "_embedding_bag_dense_backward", "put"
+HIDDEN = torch_private.ANY_BAGS_BACKWARD, torch_private.BAGS_BACKWARD, "put"
 DENSE = {"sum": ROUND, "mean": MEAN}
 
 logger = logging.getLogger("cute_vsum.backend")
@@ -90,18 +90,20 @@ def _mark(node: Node, policy: CheckpointPolicy) -> None:
 
 def replace_sums(graph: Graph, precision: str, devices: Container[str]) -> None:
     for node in graph.nodes:
-        if name_of(node) in HIDDEN:
+        if name_of(node) in HIDDEN and not twins.call_of(node):
             logger.info("%s is left to Inductor: its sum is inside a kernel of torch's", node)
-    sums = [node for node in graph.nodes if scatters.is_sum_by_index(node) or name_of(node) in DENSE]
+    sums = [node for node in graph.nodes if _is_by_index(node) or name_of(node) in DENSE]
     if not (taken := [node for node in sums if _is_taken(node, precision, devices)]):
         return
-    build, forms, results = Builder(graph, value(taken[0]).fake_mode), {}, {}
+    build, forms, results = Builder(graph, _terms(taken[0]).fake_mode), {}, {}
     for node in taken:
         with graph.inserting_before(node):
             if scatters.is_sum_by_index(node):
                 forms[node] = scatters.as_rows(build, node)
             else:
-                results[node] = _dense(build, node)
+                logger.info("%s is ours", node)
+                is_dense = name_of(node) in DENSE
+                results[node] = _dense(build, node) if is_dense else twins.replacement(build, node, precision)
     by_index = SumsByIndex(build, precision, forms.values())
     for node, rows in forms.items():
         with graph.inserting_before(node):
@@ -115,19 +117,28 @@ def replace_sums(graph: Graph, precision: str, devices: Container[str]) -> None:
 
 def _is_taken(node: Node, precision: str, devices: Container[str]) -> bool:
     if reason := _why_not(node, precision, devices):
-        level = logging.INFO if scatters.is_sum_by_index(node) else logging.DEBUG
+        level = logging.INFO if _is_by_index(node) else logging.DEBUG
         logger.log(level, "%s is left to Inductor: %s", node, reason)
     return reason is None
 
 
 def _why_not(node: Node, precision: str, devices: Container[str]) -> str | None:
-    if value(node).device.type not in devices:
-        return f"it is on {value(node).device}"
-    if NAMES.get(value(node).dtype) not in FLOATS:
-        return f"its type is {value(node).dtype}"
+    if _terms(node).device.type not in devices:
+        return f"it is on {_terms(node).device}"
+    if NAMES.get(_terms(node).dtype) not in FLOATS:
+        return f"its type is {_terms(node).dtype}"
     if scatters.is_sum_by_index(node):
         return scatters.why_not(node)
-    return None if precision == "exact" else "that fuses dense sums"
+    return None if precision == "exact" or twins.call_of(node) else "that fuses dense sums"
+
+
+def _is_by_index(node: Node) -> bool:
+    return scatters.is_sum_by_index(node) or twins.call_of(node) is not None
+
+
+def _terms(node: Node) -> Any:
+    """Return a fake tensor of the sum's type and device."""
+    return value(node.args[0] if twins.call_of(node) else node)
 
 
 def _dense(build: Builder, node: Node) -> Node:
@@ -136,7 +147,6 @@ def _dense(build: Builder, node: Node) -> Node:
     epilogue = DENSE[str(name_of(node))]
     mapping = Along(tuple(dims) if dims else None, bool(keepdim))
     reduction = describe(mapping, epilogue=epilogue, precision="exact", result=NAMES[dtype])
-    logger.info("%s is ours", node)
     return calls.new_sum(
         build, calls.Call(reduction, [build.converted(source, dtype)], (nan,) * epilogue.numbers)
     )

@@ -1,4 +1,4 @@
-"""The embedding's backward, `bincount` and `segment_reduce`: sums by groups into a new tensor."""
+"""The embeddings' backward, `bincount` and `segment_reduce`: sums by groups into a new tensor."""
 
 from math import nan
 from typing import Any
@@ -13,6 +13,7 @@ from cute_vsum.overriding.rows import Update, update_rows
 from cute_vsum.overriding.rules import FLOATS, INTEGERS, NO_SUM, Attempt, Reason, described
 from cute_vsum.runtime.checks import LABEL_TYPES, LOG_MAX_ELEMENTS
 
+BY_MAXIMUM = 2  # a mode of `embedding_bag`
 _WEIGHTS = FLOATS | INTEGERS | {torch.bool}
 _BY_INDEX, _BY_OFFSETS = Grouped(), Grouped(labels="offsets")
 
@@ -47,6 +48,45 @@ def embedding_backward(
         )
         return means
     return _sum_by(attempt, _BY_INDEX, index, rows, size)
+
+
+def why_not_bags(
+    precision: str,
+    gradient: Tensor,
+    tokens: Tensor,
+    bags: Tensor,
+    sizes: Tensor,
+    maxima: Tensor,
+    *options: Any,
+) -> Reason:
+    size, _, mode = options[:3]
+    if mode != BY_MAXIMUM:  # torch's kernel for the others sorts
+        return NO_SUM
+    if gradient.dim() != 2 or maxima.shape != gradient.shape or sizes.numel() < len(gradient):
+        return "the shapes do not match"
+    if not 0 <= size * gradient.shape[1] <= 2**LOG_MAX_ELEMENTS:
+        return "the embedding is too large"
+    return rules.why_not_terms(gradient, FLOATS) or rules.why_not_index(maxima, gradient)
+
+
+def bags_backward(
+    attempt: Attempt,
+    gradient: Tensor,
+    tokens: Tensor,
+    bags: Tensor,
+    sizes: Tensor,
+    maxima: Tensor,
+    size: int,
+    scale_by_frequency: bool,
+    mode: int,
+    weights: Tensor | None,
+    padding: int = -1,
+) -> Tensor:
+    """Each element of a bag's gradient goes to the row that held its maximum."""
+    count, width = gradient.shape
+    index = torch.arange(width, device=gradient.device).add(maxima, alpha=width)
+    index = index.where((maxima != padding) & (sizes[:count, None] > 0), -1)
+    return _sum_by(attempt, _BY_INDEX, index.flatten(), gradient.flatten(), size * width).view(size, width)
 
 
 def why_not_bincount(precision: str, bins: Tensor, weights: Tensor | None = None, least: int = 0) -> Reason:

@@ -3,15 +3,10 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cute_vsum.overriding import dense, grouped, indexed, norms, puts
+from cute_vsum.overriding import dense, grid_sample, grouped, indexed, losses, norms, puts, resizing
 from cute_vsum.overriding.forms import Form, in_place, into_out, on_a_copy, on_out, typed_by_out
 from cute_vsum.overriding.rules import Reason
-from cute_vsum.support.torch_private import FOREACH_NORM, INDEX_PUT
-
-# Torch's CUDA kernels for these add with atomics: the embedding's in newer releases, where its rows are few.
-UNREPEATABLE = frozenset(
-    ("index_add", "index_reduce", "scatter_add", "scatter_reduce", "bincount", "embedding_backward")
-)
+from cute_vsum.support.torch_private import ANTIALIASED, BAGS_BACKWARD, FOREACH_NORM, INDEX_PUT, POOL_BACKWARD
 
 
 class Operator(NamedTuple):
@@ -40,7 +35,35 @@ def _update(name: str, update: Form, overload: str = "", out: str = ".out") -> d
 
 _SCATTER = Form(indexed.why_not_scatter, indexed.scatter)
 
+_FILTERS = (
+    resizing.Filter("upsample_bilinear2d", 2, keeps_format=True),
+    resizing.Filter("upsample_bicubic2d", 4),
+    resizing.Filter(ANTIALIASED.format("bilinear"), 2, is_antialiased=True, keeps_format=True),
+    resizing.Filter(ANTIALIASED.format("bicubic"), 4, is_antialiased=True),
+)
+
+# Torch has only atomics for these, so that its deterministic mode raises.
+ATOMIC_ONLY = {
+    **{
+        f"{own.forward}_backward": Operator("interpolate_backward", own.why_not, own.backward)
+        for own in _FILTERS
+    },
+    POOL_BACKWARD: Operator("adaptive_avg_pool_backward", resizing.why_not_pool, resizing.pool_backward),
+    "grid_sampler_2d_backward": Operator("grid_sample_backward", grid_sample.why_not, grid_sample.backward),
+    "cudnn_grid_sampler_backward": Operator(
+        "grid_sample_backward", grid_sample.why_not_cudnn, grid_sample.cudnn_backward
+    ),
+    BAGS_BACKWARD: Operator("embedding_bag_backward", grouped.why_not_bags, grouped.bags_backward),
+    "nll_loss2d_forward": Operator("nll_loss2d", losses.why_not_nll, losses.nll),
+}
+
+# Torch's CUDA kernels for these add with atomics: the embedding's in newer releases, where its rows are few.
+UNREPEATABLE = frozenset(
+    ("index_add", "index_reduce", "scatter_add", "scatter_reduce", "bincount", "embedding_backward")
+) | {operator.name for operator in ATOMIC_ONLY.values()}
+
 OPERATORS = {
+    **ATOMIC_ONLY,
     **_dense("sum", Form(dense.why_not_sum, dense.total), "sum.dim_IntList", "sum.IntList_out"),
     **_dense("mean", Form(dense.why_not_mean, dense.mean), "mean.dim", "mean.out", takes_integers=False),
     **_dense("nansum", Form(dense.why_not_nansum, dense.nansum), "nansum", "nansum.out"),

@@ -8,7 +8,7 @@ import logging
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -48,8 +48,8 @@ class _Thread(threading.local):
 class Registration:
     """For one dispatch key. The newest scope with an operator sets its options, and every open one counts."""
 
-    def __init__(self, key: str) -> None:
-        self._key, self._lock, self._thread = key, threading.RLock(), _Thread()
+    def __init__(self, key: str, operators: Mapping[str, Operator] = OPERATORS) -> None:
+        self._operators, self._key, self._lock, self._thread = operators, key, threading.RLock(), _Thread()
         self._names: set[str] = set()
         self._libraries: dict[str, torch.library.Library] = {}  # by overload, as is the next
         self._originals: dict[str, Callable[..., Any]] = {}
@@ -60,7 +60,7 @@ class Registration:
     def open(self, scope: Scope) -> None:
         with self._lock:
             if not scope.names <= self._names:
-                for overload, operator in OPERATORS.items():
+                for overload, operator in self._operators.items():
                     if operator.name in scope.names and overload not in self._libraries:
                         self._register(overload)
                 self._names |= scope.names
@@ -72,6 +72,9 @@ class Registration:
             if scope in self._openings:
                 self._openings.remove(scope)
                 self._set_openings(self._openings)
+
+    def replaces(self, name: str) -> bool:
+        return any(name in scope.names for scope in self._scopes)
 
     def uninstall(self) -> None:
         with self._lock:
@@ -90,7 +93,7 @@ class Registration:
         self._originals[overload] = torch.library.get_kernel(name, self._key).call_boxed
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            kernel = partial(self._serve, overload, OPERATORS[overload])
+            kernel = partial(self._serve, overload, self._operators[overload])
             library.impl(overload, kernel, self._key, with_keyset=True, allow_override=True)
         self._libraries[overload] = library
         self._own_kernels.append(torch.library.get_kernel(name, self._key))

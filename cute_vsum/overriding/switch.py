@@ -135,6 +135,11 @@ def override(
     return Override(_registration_for_gpus(), precision, strict, only)
 
 
+def replaces(name: str) -> bool:
+    """Tell whether an override is on for an operator."""
+    return (registration := _registration_for_gpus()) is not None and registration.replaces(name)
+
+
 @cache
 def _registration_for_gpus() -> Registration | None:
     return Registration("CUDA") if torch.cuda.is_available() else None

@@ -98,12 +98,29 @@ sparse_indices, sparse_values = _find("Tensor._indices"), _find("Tensor._values"
 # For the override. Every form of `index_put`, and the backward of indexing, ends in the second operator.
 FOREACH_NORM = "_foreach_norm.Scalar"
 INDEX_PUT = "_index_put_impl_"
+POOL_BACKWARD, BAGS_BACKWARD = "_adaptive_avg_pool2d_backward", "_embedding_bag_dense_backward"
+ANY_BAGS_BACKWARD = "_embedding_bag_backward"
+ANTIALIASED = "_upsample_{}2d_aa"
+memory_format_of: Callable[[Tensor], torch.memory_format] = _find("_prims_common.suggest_memory_format")
 _OVERRIDE = "library.Library._destroy", "_C.DisableTorchFunction"
 unregister, without_torch_function = map(_find, _OVERRIDE)
 check_override = partial(_require, *_OVERRIDE)
 
 # What torch.compile takes "inductor" for. It checks a mode and options, and applies them.
 inductor_backend = _find("_TorchCompileInductorWrapper")
+
+schema_of: Callable[[Any], Any] = attrgetter("_schema")
+
+# For the audit.
+INDUCTOR_CALLER = "/_inductor/output_code.py"  # the file that calls generated code
+_AUDIT = (
+    "utils._python_dispatch.TorchDispatchMode",
+    "_C._current_autograd_node",
+    "_C._set_deterministic_algorithms",
+)
+DispatchMode: Any = _find(_AUDIT[0], object)
+running_node, set_deterministic = map(_find, _AUDIT[1:])
+check_audit = partial(_require, *_AUDIT)
 
 # For ordered gradients.
 tensors_in: Callable[[Any], Iterable[Tensor]] = _find("nn.parallel.distributed._find_tensors")

@@ -11,9 +11,10 @@ EXAMPLES = sorted(ROOT.glob("examples/*.py"))
 # Without a GPU the override does nothing, and then the pages' assertions about it would show nothing.
 OVERRIDE_ON_THE_CPU = """
 import torch
-from cute_vsum.overriding import registration, switch
+from cute_vsum.overriding import operators, registration, switch
 if not torch.cuda.is_available():
-    switch._registration_for_gpus = lambda on_cpu=registration.Registration("CPU"): on_cpu
+    on_cpu = {name: own for name, own in operators.OPERATORS.items() if "cudnn" not in name}
+    switch._registration_for_gpus = lambda own=registration.Registration("CPU", on_cpu): own
 """
 
 

@@ -20,8 +20,9 @@ from cute_vsum.support import torch_private
 from tests.processes import ROOT, run_python
 
 LAYERS = [
-    "__main__", "bench", "leaderboard", "distributed", "inductor", "overriding", "api", "exact_sum",
-    "sharding", "ops", "runtime", "cpu", "launcher", "device", "jit", "kernels", "plan", "ir", "support",
+    "__main__", "bench", "leaderboard", "auditing", "distributed", "inductor", "overriding", "api",
+    "exact_sum", "sharding", "ops", "runtime", "cpu", "launcher", "device", "jit", "kernels", "plan", "ir",
+    "support",
 ]  # fmt: skip
 
 
@@ -40,10 +41,8 @@ def imports():
 
 
 def test_public_names():
-    names = (
-        "ExactSum Groups backend clip_grad_norm_ distributed logsumexp mean norm override reduce reduce_all"
-    )
-    assert cute_vsum.__all__ == [*names.split(), "std", "var"]
+    names = "ExactSum Groups audit backend clip_grad_norm_ distributed logsumexp mean norm override"
+    assert cute_vsum.__all__ == [*names.split(), "reduce", "reduce_all", "std", "var"]
     assert cute_vsum.distributed.__all__ == ["all_reduce", "order_gradients", "reduce_scatter"]
 
 
@@ -80,10 +79,14 @@ def test_one_operator_serves_every_sum():
     names = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("cute_vsum::")}
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     with_kernels = {name for name in names if not has_kernel(name, "CompositeImplicitAutograd")}
-    assert {name.removeprefix("cute_vsum::") for name in with_kernels} == {
+    assert {name.removeprefix("cute_vsum::") for name in with_kernels if "::twin_" not in name} == {
         "reduction", "reduction.final", "reduction.into", "sort_index", "sort_index.wrapped", "round_state"
     }  # fmt: skip
-    assert sources_with(r"\.define\(|custom_op\(") == ["ops/adapters.py", "ops/registration.py"]
+    assert sources_with(r"\.define\(|custom_op\(") == [
+        "inductor/twins.py",
+        "ops/adapters.py",
+        "ops/registration.py",
+    ]
     assert {name for name in imports()["cute_vsum.ops.adapters"] if ".runtime" in name} == {
         "cute_vsum.runtime.checks"
     }

@@ -1,5 +1,6 @@
 """The compile backend against eager torch. Small integers make both exact."""
 
+import random
 import re
 import tomllib
 from collections import Counter
@@ -11,9 +12,11 @@ import torch.nn.functional as F
 
 import cute_vsum
 from cute_vsum.inductor import scatters, sums
+from cute_vsum.overriding.operators import ATOMIC_ONLY
 from cute_vsum.runtime import kept_sorts
 from tests.oracle import small_integers
 from tests.processes import ROOT
+from tests.resamplings import DRAWS, gradients
 
 NODES, EDGES, WIDTH = 7, 30, 16
 
@@ -333,3 +336,22 @@ def test_a_target_that_is_an_input_of_any_layout(device, dynamic):
     compiled, pool = torch.compile(function, backend=cute_vsum.backend, dynamic=dynamic), e.detach().clone()
     for target in (pool[2 : 2 + NODES], pool[9 : 9 + NODES], x.detach()[0].expand(NODES, WIDTH)):
         assert torch.equal(compiled(target, edges[0], e.detach()), function(target, edges[0], e.detach()))
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_what_inductor_leaves_to_torchs_atomics(compiled, device, name):
+    twins = Counter()
+    for seed in range(1, 5 if name == "interpolate" else 3):
+        torch.compiler.reset()
+        function, inputs = DRAWS[name](random.Random(seed))
+        is_dynamic = seed == 1 and not getattr(function, "keywords", {}).get(
+            "antialias"
+        )  # which torch cannot
+        own, moved = compiled(function, dynamic=is_dynamic), [x.to(device) for x in inputs]
+        found = gradients(own, moved)
+        torch.testing.assert_close(
+            found, gradients(function, inputs), rtol=1e-4, atol=1e-4, equal_nan=True, check_device=False
+        )
+        twins += calls_of(gradients, own, moved)
+    assert any("twin" in called for called in twins) == (name != "nll")  # whose sum Inductor makes itself
+    assert not any(called.removeprefix("aten::") in ATOMIC_ONLY for called in twins)

@@ -4,10 +4,11 @@ import pytest
 import torch
 
 import cute_vsum
+from cute_vsum.overriding.operators import OPERATORS
 from cute_vsum.overriding.registration import Registration
 from cute_vsum.overriding.switch import Override
 
-CPU = Registration("CPU")
+CPU = Registration("CPU", {name: own for name, own in OPERATORS.items() if "cudnn" not in name})
 
 
 @pytest.fixture

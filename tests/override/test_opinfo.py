@@ -15,6 +15,7 @@ from cute_vsum.plan.groups import BAD_INDEX
 class Subject(NamedTuple):
     counted_as: str
     refusals: tuple[str, ...] = ()
+    is_rough: bool = False  # torch finds coordinates or adds in the narrow type, so float64 is the judge
 
 
 OTHER_ORDER = "the order is neither 1 nor 2"
@@ -33,6 +34,15 @@ SUBJECTS = {
     "index_put": Subject("index_put"),
     "__getitem__": Subject("index_put"),
     "nn.functional.embedding": Subject("embedding_backward"),
+    "nn.functional.embedding_bag": Subject("embedding_bag_backward"),
+    "nn.functional.interpolate/bilinear": Subject("interpolate_backward", is_rough=True),
+    "nn.functional.interpolate/bicubic": Subject("interpolate_backward", is_rough=True),
+    "_upsample_bilinear2d_aa": Subject("interpolate_backward", is_rough=True),
+    "nn.functional.adaptive_avg_pool2d": Subject("adaptive_avg_pool_backward", is_rough=True),
+    "nn.functional.grid_sample": Subject("grid_sample_backward", is_rough=True),
+    "grid_sampler_2d": Subject("grid_sample_backward", is_rough=True),
+    "nn.functional.nll_loss": Subject("nll_loss2d", is_rough=True),
+    "nn.functional.cross_entropy": Subject("nll_loss2d", is_rough=True),
     "bincount": Subject("bincount"),
     "_segment_reduce/lengths": Subject("segment_reduce", ("a mean has an initial value",)),
     "_segment_reduce/offsets": Subject("segment_reduce", ("a mean has an initial value",)),
@@ -76,7 +86,7 @@ def outcome(run):
     return result, any("resized" in str(warning.message) for warning in caught)
 
 
-def forms(op, sample):
+def forms(op, sample, dtype):
     """Yield functions that each return all that one form of the call gives or writes."""
 
     def new():
@@ -86,7 +96,8 @@ def forms(op, sample):
         if not (isinstance(result, torch.Tensor) and result.requires_grad):
             return result
         upstream = torch.linspace(1, 2, result.numel(), device=result.device).view(result.shape)
-        return result, torch.autograd.grad(result, leaves, upstream.to(result.dtype), allow_unused=True)
+        upstream = upstream.to(dtype).to(result.dtype)
+        return result, torch.autograd.grad(result, leaves, upstream, allow_unused=True)
 
     @torch.no_grad()
     def in_place():
@@ -109,18 +120,30 @@ def forms(op, sample):
         yield lambda: into(lambda like: like.new_empty(like.numel() + 1))
 
 
-def assert_alike(actual, expected):
+def widened(sample):
+    def widen(own):
+        is_float = isinstance(own, torch.Tensor) and own.is_floating_point()
+        return own.detach().double().requires_grad_(own.requires_grad) if is_float else own
+
+    return sample.transform(widen)
+
+
+def assert_alike(actual, expected, wide=None):
     if isinstance(expected, tuple) or isinstance(actual, tuple):
         assert actual == expected
         return
-    for ours, torchs in zip(actual, expected, strict=True):
+    for ours, torchs, truth in zip(actual, expected, wide or expected, strict=True):
         if torchs is None or torchs.is_sparse:
             torch.testing.assert_close(ours, torchs)
             continue
         # Torch's error is relative to the terms, which are up to 9 and may cancel.
         tolerance = TOLERANCES.get(torchs.dtype, 0)
-        torch.testing.assert_close(ours, torchs, rtol=tolerance, atol=32 * tolerance, equal_nan=True)
-        assert strides_of(ours) == strides_of(torchs)
+        assert (ours.dtype, strides_of(ours)) == (torchs.dtype, strides_of(torchs))
+        if wide and torchs.numel():  # we may be as far from the truth as torch is
+            own_error = (torchs - truth).nan_to_num(0).abs().max().item()
+            ours, torchs = ours.double(), truth
+        slack = 32 * tolerance + (own_error if wide and torchs.numel() else 0)
+        torch.testing.assert_close(ours, torchs, rtol=tolerance, atol=slack, equal_nan=True)
 
 
 def strides_of(tensor):
@@ -135,11 +158,12 @@ def test_samples(override, device, name, dtype):
     requires_grad = op.supports_autograd and dtype in op.supported_backward_dtypes(device.type)
     for sample in op.sample_inputs(device.type, dtype, requires_grad=requires_grad):
         sample.kwargs.pop("disable_fastpath", None)  # a note to torch's own foreach tests
-        for form in forms(op, sample):
+        wide = outcome(next(forms(op, widened(sample), dtype)))[0] if subject.is_rough else None
+        for form in forms(op, sample, dtype):
             expected, is_warned = outcome(form)
             with scope:
                 actual, warns = outcome(form)
-            assert_alike(actual, expected)
+            assert_alike(actual, expected, wide)
             assert warns == is_warned
     assert {reason for reasons in scope.handed_back.values() for reason in reasons} <= set(subject.refusals)
     assert scope.taken[subject.counted_as] or not (dtype.is_floating_point or name == "bincount")

@@ -33,6 +33,7 @@ MODELS = {
     "GraphSAGE with hubs": Model("torch_geometric", partial(networks.graph_sage, has_hubs=True), True),
     "GraphSAGE, new edges": Model("torch_geometric", partial(networks.graph_sage, is_redrawn=True), True),
     "message passing": Model("torch", networks.message_passing, True),
+    "segmentation": Model("torch", networks.segmentation, True),
     "GPT-2 small": Model("transformers", networks.gpt2, False),
     "mixture of experts": Model("transformers", networks.mixture_of_experts, False),
 }
@@ -146,8 +147,8 @@ def check_same_bits(name: str, network: Network, context: Context) -> None:
 
 @contextmanager
 def _switched_on(**options: Any) -> Iterator[None]:
-    """Leave no kernel of ours in the way of the other contenders."""
-    with override(**options) as switch:
+    """Convolutions must repeat too. Leave no kernel of ours in the way of the other contenders."""
+    with override(**options) as switch, torch.backends.cudnn.flags(enabled=True, deterministic=True):
         yield
     switch.uninstall()
     if switch.handed_back:

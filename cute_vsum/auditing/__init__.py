@@ -1,0 +1,9 @@
+"""Finds the operators whose bits change from run to run.
+
+`mode` sees each call, `replay` runs it again on copies, `remedies` knows what helps, and `sources` finds the
+user's line.
+"""
+
+from cute_vsum.auditing.report import audit
+
+__all__ = ["audit"]

@@ -1,0 +1,115 @@
+"""The dispatch mode. The user's own call runs first, untouched, and its result is the one returned."""
+
+import pickle
+import random
+import re
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from cute_vsum.auditing import remedies, replay, sources
+from cute_vsum.auditing.replay import Call
+from cute_vsum.support import torch_private
+
+# They compute nothing, and their results may be uninitialized, on their way, or a matter of addresses.
+_MOVES = re.compile(
+    r"_?(new_)?empty\w*|_?(to_|foreach_)?copy_?|as_strided\w*|resize\w*|record_stream|_pin_memory"
+)
+_COLLECTIVES = re.compile(r"\w*c10d\w*|_dtensor|symm_mem|fsdp")
+
+_lock = threading.RLock()  # a rerun may switch torch's deterministic mode on, for every thread
+
+
+class Trial(NamedTuple):
+    """What the reruns of one call showed. A remedy means that something is wrong."""
+
+    difference: float | None = None  # None if the bits repeated
+    remedy: str | None = None
+    obstacle: str | None = None  # to running it again
+
+
+class AuditMode(torch_private.DispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True
+
+    def __init__(self, runs: int, record: Callable[[str, sources.Source, Trial], None]) -> None:
+        super().__init__()
+        self._runs, self._record = runs, record
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or else compiled code would run eagerly, and give other bits."""
+        return True
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        call = Call(operator, args, kwargs or {})
+        if any(own is not Tensor for own in types):  # a subclass's own calls on plain tensors come back here
+            return NotImplemented
+        is_operator = hasattr(operator, "overloadpacket")  # and not one of higher order
+        if is_operator and _computes_nothing(call):
+            return call.run()
+        if obstacle := _obstacle(call) if is_operator else "it runs code of its own":
+            result, trial = call.run(), Trial(obstacle=obstacle)
+        else:
+            with _lock:
+                result, trial = self._try(call)
+        self._record(str(getattr(operator, "overloadpacket", operator)), sources.current(), trial)
+        return result
+
+    def _try(self, call: Call) -> tuple[Any, Trial]:
+        saved, advice, before = call.copied(), remedies.advice_for(call), _random_states(call)
+        result = call.run()
+        known = Trial(remedy=advice.remedy if advice.is_known else None)
+        if _random_states(call) != before:
+            return result, known._replace(obstacle="it draws random numbers")
+        try:
+            first = call.outputs(result)
+            for _ in range(self._runs - 1):
+                if replay.difference(first, again := replay.rerun(saved)) is None:
+                    continue
+                steady = replay.rerun_deterministically(saved)
+                if (difference := replay.difference(first, again, steady)) is not None:
+                    remedy = advice.remedy or (remedies.NO_KERNEL if steady is None else remedies.SWITCH)
+                    return result, Trial(difference, remedy)
+        except Exception as error:  # of the copies, as a lack of memory, and so no concern of the user's call
+            return result, known._replace(obstacle=f"a rerun raised {type(error).__name__}")
+        return result, known
+
+
+def _computes_nothing(call: Call) -> bool:
+    operator, schema = call.operator, torch_private.schema_of(call.operator)
+    if operator.is_view or torch.Tag.inplace_view in operator.tags:
+        return True
+    if operator.namespace == "aten" and _MOVES.fullmatch(operator.overloadpacket.__name__):
+        return True
+    gives_tensors = schema.is_mutable or any("Tensor" in str(own.type) for own in schema.returns)
+    return not gives_tensors
+
+
+def _obstacle(call: Call) -> str | None:
+    namespace = call.operator.namespace
+    if _COLLECTIVES.fullmatch(namespace):
+        return "it is a collective"
+    if any(isinstance(own, torch.ScriptObject) for own in tree_leaves((call.args, call.kwargs))):
+        return "it has an argument that cannot be copied"
+    if namespace != "aten" and torch.Tag.nondeterministic_seeded in call.operator.tags:
+        return "it draws random numbers"
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return "a CUDA graph is being captured"
+    return None
+
+
+def _random_states(call: Call) -> list[bytes]:
+    """A tag would not do: attention has it even without dropout, and custom operators seldom have it."""
+    given = (own for own in tree_leaves((call.args, call.kwargs)) if isinstance(own, torch.Generator))
+    generators = torch.default_generator, *torch.cuda.default_generators, *given
+    states = [generator.get_state().numpy().tobytes() for generator in generators]
+    if call.operator.namespace != "aten":
+        states.append(pickle.dumps((random.getstate(), np.random.get_state())))
+    return states

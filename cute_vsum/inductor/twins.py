@@ -1,0 +1,52 @@
+"""Inductor leaves some gradients to torch's atomics. A *twin* of each operator runs the override's code."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.utils._pytree import tree_map_only
+
+from cute_vsum.inductor.nodes import Builder, aten, name_of, value
+from cute_vsum.overriding.grouped import BY_MAXIMUM
+from cute_vsum.overriding.operators import ATOMIC_ONLY
+from cute_vsum.overriding.rules import Attempt
+from cute_vsum.support.torch_private import ANY_BAGS_BACKWARD, BAGS_BACKWARD, schema_of
+
+_library = torch.library.Library("cute_vsum", "FRAGMENT")
+
+
+def call_of(node: Node) -> tuple[str, tuple[Any, ...]] | None:
+    """Return the name and arguments of the operator with a twin that a node comes to, if any."""
+    name, args = name_of(node), node.args
+    if name == ANY_BAGS_BACKWARD and not args[9]:  # not sparse, so it only passes its arguments on
+        name, args = BAGS_BACKWARD, (*args[:2], *args[3:9], *args[10:])
+    is_ours = name in ATOMIC_ONLY and (name != BAGS_BACKWARD or args[7] == BY_MAXIMUM)
+    return (str(name), args) if is_ours else None
+
+
+def replacement(build: Builder, node: Node, precision: str) -> Node:
+    name, args = call_of(node)  # type: ignore[misc]
+    twin = build.call(getattr(torch.ops.cute_vsum, f"twin_{name}").default, precision, *args, **node.kwargs)
+    return build.laid_out_like(twin, node) if isinstance(value(node), Tensor) else twin
+
+
+def _run(name: str, precision: str, *args: Any) -> Any:
+    operator = ATOMIC_ONLY[name]
+    if reason := operator.why_not(precision, *args):
+        raise RuntimeError(
+            f"cute_vsum's backend cannot take {name}: {reason}; compile this call with Inductor"
+        )
+    return tree_map_only(Tensor, Tensor.contiguous, operator.run(Attempt(precision), *args))
+
+
+def _fake(name: str, precision: str, *args: Any) -> Any:
+    return tree_map_only(Tensor, Tensor.contiguous, getattr(aten, name).default(*args))
+
+
+for _name in ATOMIC_ONLY:
+    _signature = str(schema_of(getattr(aten, _name).default)).partition("(")[2]
+    _library.define(f"twin_{_name}(str precision, {_signature}")
+    _library.impl(f"twin_{_name}", partial(_run, _name), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"cute_vsum::twin_{_name}", partial(_fake, _name), lib=_library)
