@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from cute_vsum.auditing import remedies, replay, sources
 from cute_vsum.auditing.replay import Call
 from cute_vsum.support import torch_private
+from cute_vsum.support.torch_private import tree_leaves
 
 # They compute nothing, and their results may be uninitialized, on their way, or a matter of addresses.
 _MOVES = re.compile(

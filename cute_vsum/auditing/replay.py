@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from cute_vsum.plan.layout import footprint
 from cute_vsum.support import torch_private
+from cute_vsum.support.torch_private import tree_leaves, tree_map_only
 
 ALIGNMENT = 512  # of CUDA's allocator. A kernel may add in another order at another one
 _INTEGERS = {own.itemsize: own for own in (torch.int8, torch.int16, torch.int32, torch.int64)}

@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.utils._pytree import tree_map_only
 
 from cute_vsum.inductor.nodes import Builder, aten, name_of, value
 from cute_vsum.overriding.grouped import BY_MAXIMUM
 from cute_vsum.overriding.operators import ATOMIC_ONLY
 from cute_vsum.overriding.rules import Attempt
-from cute_vsum.support.torch_private import ANY_BAGS_BACKWARD, BAGS_BACKWARD, schema_of
+from cute_vsum.support.torch_private import ANY_BAGS_BACKWARD, BAGS_BACKWARD, schema_of, tree_map_only
 
 _library = torch.library.Library("cute_vsum", "FRAGMENT")
 

@@ -36,7 +36,7 @@ def why_not(
     return alike or rules.why_not_terms(gradient, FLOATS)
 
 
-def backward(
+def gradients(
     attempt: Attempt,
     gradient: Tensor,
     images: Tensor,
@@ -73,10 +73,10 @@ def why_not_cudnn(precision: str, images: Tensor, grid: Tensor, gradient: Tensor
     return why_not(precision, gradient, images, grid, BILINEAR, ZEROS)
 
 
-def cudnn_backward(
+def cudnn_gradients(
     attempt: Attempt, images: Tensor, grid: Tensor, gradient: Tensor
 ) -> tuple[Tensor | None, Tensor]:
-    return backward(attempt, gradient, images, grid, BILINEAR, ZEROS, True, (True, True))
+    return gradients(attempt, gradient, images, grid, BILINEAR, ZEROS, True, (True, True))
 
 
 def _axis(coordinates: Tensor, side: int, mode: int, padding: int, aligns: bool) -> Axis:

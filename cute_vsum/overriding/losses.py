@@ -9,13 +9,13 @@ from cute_vsum.overriding import rules
 from cute_vsum.overriding.rules import FLOATS, NO_SUM, Attempt, Reason
 from cute_vsum.overriding.taps import products
 
-NONE, MEAN, SUM = range(3)
+AVERAGED, SUMMED = 1, 2  # torch's numbers for its reductions
 
 
 def why_not_nll(
     precision: str, scores: Tensor, labels: Tensor, weights: Tensor | None, reduction: int, ignored: int
 ) -> Reason:
-    if reduction not in (MEAN, SUM):
+    if reduction not in (AVERAGED, SUMMED):
         return NO_SUM
     if scores.dim() != 4 or labels.shape != (len(scores), *scores.shape[2:]) or not scores.shape[1]:
         return "the shapes do not match"
@@ -39,6 +39,9 @@ def nll(
         own = products(attempt, weights, Along(), dtype, (None,) * 3)
         return runtime.run(own, (terms, weights, counts), None, Extras())[0]
 
-    ones, dtype = scores.new_ones(()).expand_as(labels), torch.float64 if reduction == MEAN else scores.dtype
+    ones, dtype = (
+        scores.new_ones(()).expand_as(labels),
+        torch.float64 if reduction == AVERAGED else scores.dtype,
+    )
     loss, weight = total(losses, dtype), total(ones, dtype)
-    return (loss / weight if reduction == MEAN else loss).to(scores.dtype), weight.to(scores.dtype)
+    return (loss / weight if reduction == AVERAGED else loss).to(scores.dtype), weight.to(scores.dtype)

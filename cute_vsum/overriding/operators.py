@@ -45,13 +45,13 @@ _FILTERS = (
 # Torch has only atomics for these, so that its deterministic mode raises.
 ATOMIC_ONLY = {
     **{
-        f"{own.forward}_backward": Operator("interpolate_backward", own.why_not, own.backward)
+        f"{own.forward}_backward": Operator("interpolate_backward", own.why_not, own.gradient)
         for own in _FILTERS
     },
-    POOL_BACKWARD: Operator("adaptive_avg_pool_backward", resizing.why_not_pool, resizing.pool_backward),
-    "grid_sampler_2d_backward": Operator("grid_sample_backward", grid_sample.why_not, grid_sample.backward),
+    POOL_BACKWARD: Operator("adaptive_avg_pool_backward", resizing.why_not_pool, resizing.pool_gradient),
+    "grid_sampler_2d_backward": Operator("grid_sample_backward", grid_sample.why_not, grid_sample.gradients),
     "cudnn_grid_sampler_backward": Operator(
-        "grid_sample_backward", grid_sample.why_not_cudnn, grid_sample.cudnn_backward
+        "grid_sample_backward", grid_sample.why_not_cudnn, grid_sample.cudnn_gradients
     ),
     BAGS_BACKWARD: Operator("embedding_bag_backward", grouped.why_not_bags, grouped.bags_backward),
     "nll_loss2d_forward": Operator("nll_loss2d", losses.why_not_nll, losses.nll),

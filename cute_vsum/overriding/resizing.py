@@ -33,7 +33,7 @@ class Filter(NamedTuple):
             return "a side is empty, or too long"
         return rules.why_not_terms(gradient, FLOATS)
 
-    def backward(
+    def gradient(
         self,
         attempt: Attempt,
         gradient: Tensor,
@@ -76,7 +76,7 @@ def why_not_pool(precision: str, gradient: Tensor, images: Tensor) -> Reason:
     return rules.why_not_terms(gradient, FLOATS) or rules.why_not_alike(gradient, images)
 
 
-def pool_backward(attempt: Attempt, gradient: Tensor, images: Tensor) -> Tensor:
+def pool_gradient(attempt: Attempt, gradient: Tensor, images: Tensor) -> Tensor:
     out = _empty(images, images.shape, images.dtype, memory_format_of(images))
     taps = list(map(partial(_windows, out), images.shape[-2:], gradient.shape[-2:]))
     return _spread_twice(attempt, gradient, taps, out)

@@ -109,6 +109,7 @@ check_override = partial(_require, *_OVERRIDE)
 # What torch.compile takes "inductor" for. It checks a mode and options, and applies them.
 inductor_backend = _find("_TorchCompileInductorWrapper")
 
+tree_leaves, tree_map_only = (_find(f"utils._pytree.{name}") for name in ("tree_leaves", "tree_map_only"))
 schema_of: Callable[[Any], Any] = attrgetter("_schema")
 
 # For the audit.
