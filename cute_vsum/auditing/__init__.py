@@ -1,7 +1,7 @@
 """Finds the operators whose bits change from run to run.
 
-`mode` sees each call, `replay` runs it again on copies, `remedies` knows what helps, and `sources` finds the
-user's line.
+`mode` sees each call, `effects` tells whether it may run again, and `replay` does so on copies. `remedies`
+knows what helps, and `sources` finds the user's line.
 """
 
 from cute_vsum.auditing.report import audit

@@ -1,26 +1,21 @@
 """The dispatch mode. The user's own call runs first, untouched, and its result is the one returned."""
 
-import pickle
-import random
 import re
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from cute_vsum.auditing import remedies, replay, sources
+from cute_vsum.auditing import effects, remedies, replay, sources
 from cute_vsum.auditing.replay import Call
 from cute_vsum.support import torch_private
-from cute_vsum.support.torch_private import tree_leaves
 
 # They compute nothing, and their results may be uninitialized, on their way, or a matter of addresses.
 _MOVES = re.compile(
     r"_?(new_)?empty\w*|_?(to_|foreach_)?copy_?|as_strided\w*|resize\w*|record_stream|_pin_memory"
 )
-_COLLECTIVES = re.compile(r"\w*c10d\w*|_dtensor|symm_mem|fsdp")
 
 _lock = threading.RLock()  # a rerun may switch torch's deterministic mode on, for every thread
 
@@ -46,15 +41,16 @@ class AuditMode(torch_private.DispatchMode):  # type: ignore[misc]
         return True
 
     def __torch_dispatch__(
-        self, operator: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None
+        self, operator: Any, types: Sequence[Any], args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         call = Call(operator, args, kwargs or {})
-        if any(own is not Tensor for own in types):  # a subclass's own calls on plain tensors come back here
-            return NotImplemented
-        is_operator = hasattr(operator, "overloadpacket")  # and not one of higher order
-        if is_operator and _computes_nothing(call):
+        if torch_private.is_faked():  # as when a DTensor works out a shape
             return call.run()
-        if obstacle := _obstacle(call) if is_operator else "it runs code of its own":
+        if any(own.__torch_dispatch__ is not Tensor.__torch_dispatch__ for own in types):
+            return NotImplemented  # a subclass's own calls on plain tensors come back here
+        if hasattr(operator, "overloadpacket") and _computes_nothing(call):
+            return call.run()
+        if obstacle := effects.foreseen(call):
             result, trial = call.run(), Trial(obstacle=obstacle)
         else:
             with _lock:
@@ -63,11 +59,11 @@ class AuditMode(torch_private.DispatchMode):  # type: ignore[misc]
         return result
 
     def _try(self, call: Call) -> tuple[Any, Trial]:
-        saved, advice, before = call.copied(), remedies.advice_for(call), _random_states(call)
-        result = call.run()
+        saved, advice = call.copied(), remedies.advice_for(call)
+        result, obstacle = effects.watched(call)
         known = Trial(remedy=advice.remedy if advice.is_known else None)
-        if _random_states(call) != before:
-            return result, known._replace(obstacle="it draws random numbers")
+        if obstacle is not None:
+            return result, known._replace(obstacle=obstacle)
         try:
             first = call.outputs(result)
             for _ in range(self._runs - 1):
@@ -90,26 +86,3 @@ def _computes_nothing(call: Call) -> bool:
         return True
     gives_tensors = schema.is_mutable or any("Tensor" in str(own.type) for own in schema.returns)
     return not gives_tensors
-
-
-def _obstacle(call: Call) -> str | None:
-    namespace = call.operator.namespace
-    if _COLLECTIVES.fullmatch(namespace):
-        return "it is a collective"
-    if any(isinstance(own, torch.ScriptObject) for own in tree_leaves((call.args, call.kwargs))):
-        return "it has an argument that cannot be copied"
-    if namespace != "aten" and torch.Tag.nondeterministic_seeded in call.operator.tags:
-        return "it draws random numbers"
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-        return "a CUDA graph is being captured"
-    return None
-
-
-def _random_states(call: Call) -> list[bytes]:
-    """A tag would not do: attention has it even without dropout, and custom operators seldom have it."""
-    given = (own for own in tree_leaves((call.args, call.kwargs)) if isinstance(own, torch.Generator))
-    generators = torch.default_generator, *torch.cuda.default_generators, *given
-    states = [generator.get_state().numpy().tobytes() for generator in generators]
-    if call.operator.namespace != "aten":
-        states.append(pickle.dumps((random.getstate(), np.random.get_state())))
-    return states

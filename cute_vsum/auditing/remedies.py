@@ -8,7 +8,7 @@ import torch
 from cute_vsum.auditing.replay import Call, tensors_in
 from cute_vsum.overriding import switch
 from cute_vsum.overriding.grouped import BY_MAXIMUM
-from cute_vsum.overriding.operators import OPERATORS, UNREPEATABLE
+from cute_vsum.overriding.operators import ATOMIC_ONLY, OPERATORS, UNREPEATABLE
 from cute_vsum.support.torch_private import ANY_BAGS_BACKWARD, BAGS_BACKWARD
 
 DEVICE = "cuda"  # where torch's kernels have atomics; the tests take the CPU for it
@@ -25,8 +25,10 @@ STRATEGY = 'leave out strategy="atomic"'
 _ATOMIC = {
     r"scaled_dot_product_\w+_attention_backward|(flash|efficient|cudnn)_attention_backward": ATTENTION,
     r"(adaptive_max_pool|fractional_max_pool)[23]d_backward|(adaptive_)?avg_pool3d_backward": NO_KERNEL,
-    r"upsample_(linear1|trilinear3)d_backward|grid_sampler_3d_backward|ctc_loss_backward": NO_KERNEL,
+    r"upsample_trilinear3d_backward|replication_pad[123]d_backward": SWITCH,  # torch then calls others
+    r"upsample_linear1d_backward|grid_sampler_3d_backward|ctc_loss_backward": NO_KERNEL,
 }
+_NO_OTHER_KERNEL = {"bincount", "index_reduce", *(operator.name for operator in ATOMIC_ONLY.values())}
 
 
 class Advice(NamedTuple):
@@ -45,7 +47,10 @@ def advice_for(call: Call) -> Advice:
         return Advice(CUDNN, torch.backends.cudnn.benchmark)
     is_lenient = torch.get_deterministic_debug_mode() < 2
     if name := _overridden_as(call, packet):
-        is_atomic = is_lenient and name != "embedding_backward"  # that depends on the release and the sizes
+        is_atomic = (
+            is_lenient if name in _NO_OTHER_KERNEL else not torch.are_deterministic_algorithms_enabled()
+        )
+        is_atomic &= name != "embedding_backward"  # that depends on the release and the sizes
         return Advice(OVERRIDE, is_atomic and not switch.replaces(name))
     for pattern, remedy in _ATOMIC.items():
         if re.fullmatch(pattern, packet.lstrip("_")):

@@ -36,7 +36,8 @@ class Call(NamedTuple):
         """Return what a run gave and what it wrote, each as a dense tensor."""
         given, declared = self.arguments(), torch_private.schema_of(self.operator).arguments
         written = [given.get(own.name) for own in declared if own.alias_info and own.alias_info.is_write]
-        return [_dense(own) for own in tensors_in((result, written)) if not own.is_meta]
+        found = tensors_in((result, written))
+        return [_dense(own) for own in found if not (own.is_meta or torch_private.is_zero_tensor(own))]
 
     def copied(self) -> "Call":
         """Tensors that share memory still do, and keep their strides and alignment."""
@@ -109,6 +110,8 @@ def _copied_together(tensors: list[Tensor]) -> Iterator[Tensor]:
 
 
 def _dense(tensor: Tensor) -> Tensor:
+    if tensor.is_quantized:
+        return tensor.int_repr()
     if tensor.is_sparse:
         return torch_private.sparse_values(tensor)  # type: ignore[no-any-return]
     return tensor.values() if tensor.is_nested or tensor.layout is not torch.strided else tensor

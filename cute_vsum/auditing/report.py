@@ -88,7 +88,7 @@ class Report:
 def audit(*, runs: int = 3) -> Iterator[Report]:
     """Run each operator in the block `runs` times on the same inputs, and report those whose bits change.
 
-    The block's own results and the random state are as without it. Keep `backward()` inside.
+    The other runs are on copies, and draw no random numbers. Keep `backward()` inside the block.
     """
     if type(runs) is not int:
         raise TypeError(f"runs must be an int, not {type(runs).__name__}")

@@ -31,7 +31,7 @@ class Source(NamedTuple):
 def current() -> Source:
     stack = [(frame.f_code.co_filename, line) for frame, line in walk_stack(inspect.currentframe())]
     node = torch_private.running_node()
-    inner = stack if node is None else list(takewhile(lambda own: own[0] != _ENGINE, stack))
+    inner = stack if node is None else _within_engine(stack)
     generated = [
         place for place, (file, _) in enumerate(inner) if file.endswith(torch_private.INDUCTOR_CALLER)
     ]
@@ -44,12 +44,19 @@ def current() -> Source:
 
 
 def _forward_line(node: Any) -> Line | None:
-    """Anomaly mode has noted where each node was made, and in a double backward by which other node."""
-    while node is not None and (parent := node.metadata.get("parent_")) is not None:
-        node = parent
-    text = "" if node is None else "".join(node.metadata.get("traceback_", ()))
-    found = re.findall(r'^  File "(.*)", line (\d+)', text, re.MULTILINE)
-    return _users_line([(file, int(line)) for file, line in reversed(found)])
+    """Anomaly mode has noted where each node was made, and within a backward pass by which other node."""
+    if node is None:
+        return None
+    text = "".join(node.metadata.get("traceback_", ()))
+    stack = [
+        (file, int(line)) for file, line in re.findall(r'^  File "(.*)", line (\d+)', text, re.MULTILINE)
+    ]
+    return _users_line(_within_engine(stack[::-1])) or _forward_line(node.metadata.get("parent_"))
+
+
+def _within_engine(stack: Sequence[Line]) -> list[Line]:
+    """Cut off the caller of any backward pass."""
+    return list(takewhile(lambda own: own[0] != _ENGINE, stack))
 
 
 def _users_line(stack: Sequence[Line]) -> Line | None:

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from cute_vsum.inductor.nodes import Builder, aten, name_of, value
 from cute_vsum.overriding.grouped import BY_MAXIMUM
-from cute_vsum.overriding.operators import ATOMIC_ONLY
+from cute_vsum.overriding.operators import ATOMIC_GRADIENTS
 from cute_vsum.overriding.rules import Attempt
 from cute_vsum.support.torch_private import ANY_BAGS_BACKWARD, BAGS_BACKWARD, schema_of, tree_map_only
 
@@ -21,7 +21,7 @@ def call_of(node: Node) -> tuple[str, tuple[Any, ...]] | None:
     name, args = name_of(node), node.args
     if name == ANY_BAGS_BACKWARD and not args[9]:  # not sparse, so it only passes its arguments on
         name, args = BAGS_BACKWARD, (*args[:2], *args[3:9], *args[10:])
-    is_ours = name in ATOMIC_ONLY and (name != BAGS_BACKWARD or args[7] == BY_MAXIMUM)
+    is_ours = name in ATOMIC_GRADIENTS and (name != BAGS_BACKWARD or args[7] == BY_MAXIMUM)
     return (str(name), args) if is_ours else None
 
 
@@ -32,7 +32,7 @@ def replacement(build: Builder, node: Node, precision: str) -> Node:
 
 
 def _run(name: str, precision: str, *args: Any) -> Any:
-    operator = ATOMIC_ONLY[name]
+    operator = ATOMIC_GRADIENTS[name]
     if reason := operator.why_not(precision, *args):
         raise RuntimeError(
             f"cute_vsum's backend cannot take {name}: {reason}; compile this call with Inductor"
@@ -44,7 +44,7 @@ def _fake(name: str, precision: str, *args: Any) -> Any:
     return tree_map_only(Tensor, Tensor.contiguous, getattr(aten, name).default(*args))
 
 
-for _name in ATOMIC_ONLY:
+for _name in ATOMIC_GRADIENTS:
     _signature = str(schema_of(getattr(aten, _name).default)).partition("(")[2]
     _library.define(f"twin_{_name}(str precision, {_signature}")
     _library.impl(f"twin_{_name}", partial(_run, _name), "CompositeExplicitAutograd")

@@ -43,7 +43,7 @@ _FILTERS = (
 )
 
 # Torch has only atomics for these, so that its deterministic mode raises.
-ATOMIC_ONLY = {
+ATOMIC_GRADIENTS = {
     **{
         f"{own.forward}_backward": Operator("interpolate_backward", own.why_not, own.gradient)
         for own in _FILTERS
@@ -54,7 +54,9 @@ ATOMIC_ONLY = {
         "grid_sample_backward", grid_sample.why_not_cudnn, grid_sample.cudnn_gradients
     ),
     BAGS_BACKWARD: Operator("embedding_bag_backward", grouped.why_not_bags, grouped.bags_backward),
-    "nll_loss2d_forward": Operator("nll_loss2d", losses.why_not_nll, losses.nll),
+}
+ATOMIC_ONLY = ATOMIC_GRADIENTS | {
+    "nll_loss2d_forward": Operator("nll_loss2d", losses.why_not_nll, losses.nll)
 }
 
 # Torch's CUDA kernels for these add with atomics: the embedding's in newer releases, where its rows are few.

@@ -44,14 +44,16 @@ class Filter(NamedTuple):
     ) -> Tensor:
         layout = memory_format_of(gradient) if self.keeps_format else torch.contiguous_format
         out = _empty(gradient, shape, gradient.dtype, layout)
-        if out.shape == gradient.shape:  # torch then ignores the scales
+        is_same_size = out.shape == gradient.shape
+        if is_same_size and {*scales} <= {None, 1}:
             return out.copy_(gradient)
         axes = zip(shape[2:], sides, (*scales, None, None), strict=False)
-        return _spread_twice(
-            attempt, gradient, [self._taps(out, *axis, aligns_corners) for axis in axes], out
-        )
+        taps = [self._taps(out, *axis, aligns_corners, is_same_size) for axis in axes]
+        return _spread_twice(attempt, gradient, taps, out)
 
-    def _taps(self, like: Tensor, inputs: int, outputs: int, scale: float | None, aligns: bool) -> Taps:
+    def _taps(
+        self, like: Tensor, inputs: int, outputs: int, scale: float | None, aligns: bool, is_same_size: bool
+    ) -> Taps:
         """Ask torch's own forward, by interpolating combs so wide that an output meets one tooth of each.
 
         Teeth of height 1 give the weights. Teeth as high as their number then tell which it was.
@@ -61,8 +63,9 @@ class Filter(NamedTuple):
         places = torch.arange(inputs, device=like.device)
         combs = (places % width == places[:width, None]).to(at_least_float32(like.dtype))
         probes = torch.cat([combs, combs * (places // width)]).view(1, -1, 1, inputs)
-        # Two rows, as torch would copy if neither side changed. With a scale of 1 the first is the input's.
-        found = getattr(torch.ops.aten, self.forward).default(probes, (2, outputs), aligns, 1.0, scale)
+        # Torch may ignore the scales if neither side changes. With a scale of 1, the first row is the input's.
+        sides = 1 if is_same_size else 2, outputs
+        found = getattr(torch.ops.aten, self.forward).default(probes, sides, aligns, 1.0, scale)
         weights, numbered = found[0, :, 0].t().split(width, dim=1)
         index = (numbered / weights).round().long() * width + places[:width]
         return Taps(index.where(weights != 0, -1), weights)

@@ -118,10 +118,11 @@ _AUDIT = (
     "utils._python_dispatch.TorchDispatchMode",
     "_C._current_autograd_node",
     "_C._set_deterministic_algorithms",
+    "_C._dispatch_call_boxed",
 )
 DispatchMode: Any = _find(_AUDIT[0], object)
-running_node, set_deterministic = map(_find, _AUDIT[1:])
-check_audit = partial(_require, *_AUDIT)
+running_node, set_deterministic, _call_boxed = map(_find, _AUDIT[1:])
+check_audit = partial(_require, *_AUDIT, _MODE_KEYS)
 
 # For ordered gradients.
 tensors_in: Callable[[Any], Iterable[Tensor]] = _find("nn.parallel.distributed._find_tensors")
@@ -176,6 +177,15 @@ def is_recorded() -> bool:
         or any(_dispatch_mode(key) is not None for key in (_mode_keys.FAKE, _mode_keys.PROXY))
         or _is_included(torch.DispatchKey.PreDispatch)
     )
+
+
+def is_faked() -> bool:
+    return _dispatch_mode(_mode_keys.FAKE) is not None
+
+
+def call_unwatched(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Call an operator so that a function mode sees what it calls, and not the operator itself."""
+    return _call_boxed(operator._handle, *args, **kwargs)
 
 
 def matcher(tensors: Sequence[Tensor], any_shape: bool) -> Callable[..., bool] | None:

@@ -3,6 +3,7 @@
 import math
 import random
 from fractions import Fraction
+from functools import partial
 
 import pytest
 import torch
@@ -94,3 +95,13 @@ def test_a_segmentation_network_trains_to_the_same_bits(override, device):
     with override(only="unrepeatable") as scope, torch.backends.cudnn.flags(enabled=True, deterministic=True):
         assert torch.equal(train(), train())
     assert set(scope.taken) == {"interpolate_backward", "adaptive_avg_pool_backward", "nll_loss2d"}
+
+
+@pytest.mark.parametrize("antialias", [False, True])
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("scales", [(1.05, 2.5), (0.5, 1.1), (1.1, 1.1)])
+def test_a_scale_that_leaves_a_side_as_it_is(override, device, scales, mode, antialias):
+    x = torch.randn(1, 1, 5, 8, dtype=torch.float64, device=device, requires_grad=True)
+    resized = partial(F.interpolate, scale_factor=scales, mode=mode, antialias=antialias)
+    with override():
+        assert torch.autograd.gradcheck(resized, x, fast_mode=True)

@@ -1,5 +1,6 @@
 """The audit finds what changes, and changes nothing itself."""
 
+import copy
 import inspect
 import random
 from itertools import count
@@ -8,13 +9,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 import cute_vsum
 from cute_vsum import audit
 from cute_vsum.auditing import remedies
+from tests.processes import LOOPBACK, run_python
 
 CALLS = count()
+GENERATORS = {"default": None, "its own": torch.Generator()}
 
 
 @torch.library.custom_op("test_audit::drift", mutates_args=())
@@ -24,7 +28,7 @@ def drift(x: Tensor, drifts: bool) -> Tensor:
 
 
 drift.register_fake(lambda x, drifts: torch.empty_like(x))
-drift.register_autograd(lambda ctx, gradient: (drift(gradient, True), None))
+drift.register_autograd(derivative := lambda ctx, gradient: (drift(gradient, True), None))
 
 
 @torch.library.custom_op("test_audit::drift_", mutates_args=["x"])
@@ -42,8 +46,8 @@ def half_written(x: Tensor) -> Tensor:
 
 
 @torch.library.custom_op("test_audit::noise", mutates_args=())
-def noise(x: Tensor, is_torchs: bool) -> Tensor:
-    return x + (torch.rand_like(x) if is_torchs else random.random())
+def noise(x: Tensor, source: str) -> Tensor:
+    return x + (random.random() if source == "python" else torch.rand((), generator=GENERATORS[source]))
 
 
 @torch.library.custom_op("test_audit::once", mutates_args=())
@@ -79,7 +83,10 @@ def test_a_backward_operator_has_the_line_of_its_forward(device, is_double):
         (gradient,) = torch.autograd.grad(y.square().sum(), x, create_graph=is_double)
         if is_double:
             gradient.sum().backward()
-    assert {(own.file, own.line, own.is_backward) for own in report.findings} == {(__file__, line, True)}
+    lines = [line, *[derivative.__code__.co_firstlineno] * is_double]  # which is the second one's forward
+    assert {(own.file, own.line, own.is_backward) for own in report.findings} == {
+        (__file__, own, True) for own in lines
+    }
 
 
 def test_a_checkpoints_second_forward_keeps_its_line(device):
@@ -88,6 +95,14 @@ def test_a_checkpoints_second_forward_keeps_its_line(device):
         block, line = lambda x: drift(x.detach(), True).sin() * x, here()
         checkpoint(block, x, use_reentrant=False).sum().backward()
     assert [(own.line, own.is_backward, own.calls) for own in report.findings] == [(line, False, 2)]
+
+
+def test_backward_through_a_reentrant_checkpoint_keeps_its_line(device):
+    x = torch.ones(4, device=device, requires_grad=True)
+    with audit() as report:
+        block, line = lambda x: drift(x, False), here()
+        checkpoint(block, x, use_reentrant=True).sum().backward()
+    assert [(own.line, own.is_backward) for own in report.findings] == [(line, True)]
 
 
 def test_a_write_takes_effect_once_and_is_compared(device):
@@ -139,11 +154,11 @@ def test_training_is_as_without_it(device):
     assert not torch.is_anomaly_enabled()
 
 
-@pytest.mark.parametrize("is_torchs", [False, True])
-def test_a_custom_operator_draws_its_random_numbers_once(device, is_torchs):
+@pytest.mark.parametrize("source", ["python", *GENERATORS])
+def test_a_custom_operator_draws_its_random_numbers_once(device, source):
     def draw():
-        torch.manual_seed(0), random.seed(0)
-        return [noise(torch.zeros((), device=device), is_torchs).item() for _ in range(2)]
+        torch.manual_seed(0), random.seed(0), GENERATORS["its own"].manual_seed(0)
+        return [noise(torch.zeros((), device=device), source).item() for _ in range(2)]
 
     with audit() as report:
         assert draw() == (expected := draw())
@@ -174,7 +189,13 @@ def test_odd_tensors(device):
         assert x[:0].sum() == 0
         assert (torch.ones(3, device="meta") + 1).shape == (3,)
         assert torch.nested.nested_tensor([x, x[:1]], layout=torch.jagged).mul(2).values().sum() == 24
-    assert (report.findings, report.unseen) == ([], {})
+    with audit() as others:
+        assert torch.func.jvp(lambda own: own * x, (x,), (x,))[1].sum() == 9
+        assert copy.deepcopy(nn.Parameter(x)).data.sum() == 9
+        assert torch.quantize_per_tensor(x.cpu(), 0.5, 0, torch.qint8).relu().dequantize().sum() == 9
+        with FakeTensorMode():
+            assert (torch.ones(3) + 1).shape == (3,)
+    assert (report.findings + others.findings, report.unseen + others.unseen) == ([], {})
 
 
 def test_a_rerun_that_raises_is_only_noted(device):
@@ -202,8 +223,44 @@ def test_what_is_known_not_to_repeat_has_its_remedy(device, monkeypatch):
         "aten.adaptive_max_pool2d_backward": remedies.NO_KERNEL,
     }
     assert "known not to repeat" in str(report)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        with audit() as report:
+            x.index_add(0, index, x)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert report.findings == []
 
 
+def test_collectives_run_once():
+    script = """
+import torch, torch.distributed as dist, cute_vsum
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+
+@torch.library.custom_op("own::exchange", mutates_args=["x"])
+def exchange(x: torch.Tensor, is_functional: bool) -> None:
+    if is_functional:
+        own = torch.ops._c10d_functional
+        own.wait_tensor(own.all_reduce(x, "sum", dist.group.WORLD.group_name))
+    else:
+        dist.all_reduce(x)
+
+x = distribute_tensor(torch.ones(4, 4), init_device_mesh("cpu", (1,)), [Shard(0)])
+count = dist.group.WORLD._get_sequence_number_for_group
+with cute_vsum.audit() as report:
+    assert (x * x).to_local().sum() == 16
+    before, y = count(), torch.ones(3)
+    dist.all_reduce(y), exchange(y, False), exchange(y, True)
+assert (count() - before, sum(report.unseen.values()), report.findings) == (3, 3, []), report
+dist.destroy_process_group()
+print(report)
+"""
+    assert "own.exchange, since it is a collective" in run_python("-c", script, **LOOPBACK)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="under a dispatch mode it runs compiled code eagerly")
 def test_compiled_code_runs_compiled_and_is_named(device):
     compiled, line = torch.compile(lambda x: drift(x.sin(), True).cos(), fullgraph=True), here()
     x = torch.ones(4, device=device)
