@@ -63,7 +63,7 @@ class Filter(NamedTuple):
         places = torch.arange(inputs, device=like.device)
         combs = (places % width == places[:width, None]).to(at_least_float32(like.dtype))
         probes = torch.cat([combs, combs * (places // width)]).view(1, -1, 1, inputs)
-        # Torch may ignore the scales if neither side changes. With a scale of 1, the first row is the input's.
+        # Torch may ignore the scales if neither side changes. At a scale of 1, the first row is the input's.
         sides = 1 if is_same_size else 2, outputs
         found = getattr(torch.ops.aten, self.forward).default(probes, sides, aligns, 1.0, scale)
         weights, numbered = found[0, :, 0].t().split(width, dim=1)
