@@ -120,8 +120,10 @@ reduce(torch.ones(3, {}, device="cuda"), by=Groups.{}).cpu()
     processes = [start_python("-c", script.format(*fields)) for _, *fields in cases]
     for process, (message, *_) in zip(processes, cases, strict=True):
         errors = finish(process, status=1)
-        assert message in errors
-        assert "device-side assert" in errors
+        assert f"Assertion `{message}" in errors
+        assert (
+            "device-side assert" in errors or "could not launch its kernel" in errors
+        )  # whichever call is next
 
 
 def test_a_table_that_takes_several_passes(monkeypatch):

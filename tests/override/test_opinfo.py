@@ -166,7 +166,8 @@ def test_samples(override, device, name, dtype):
             assert_alike(actual, expected, wide)
             assert warns == is_warned
     assert {reason for reasons in scope.handed_back.values() for reason in reasons} <= set(subject.refusals)
-    assert scope.taken[subject.counted_as] or not (dtype.is_floating_point or name == "bincount")
+    has_sums = requires_grad if "bag" in name else dtype.is_floating_point or name == "bincount"
+    assert scope.taken[subject.counted_as] or not has_sums
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -69,7 +69,7 @@ def test_an_outer_scope_keeps_what_an_inner_one_leaves(override, tie):
 
 def test_the_innermost_sets_the_options_and_all_count(override, tie):
     with override(precision="exact") as outer:
-        with override() as inner:
+        with override(precision="fast") as inner:
             assert not is_exact(tie)
             with outer:
                 assert is_exact(tie)
@@ -303,7 +303,7 @@ def test_norms_of_a_list_each_have_an_aligned_storage(override, device, dtype):
 
 def test_direct_calls_are_not_counted(override, tie):
     with override(precision="exact") as counts:
-        assert cute_vsum.reduce(tie).item() == 1
+        assert cute_vsum.reduce(tie, precision="fast").item() == 1
     assert not counts.taken
 
 

@@ -133,7 +133,8 @@ def check_exact_has_the_bits_of_the_whole(world):
     for function in (reduce, mean, norm, partial(mean, weights=on_device)):
         for dim, dtype in ((0, torch.float32), (1, torch.float64)):
             call = partial(function, precision="exact", dtype=dtype, dim=dim)
-            world.assert_holds(call(world.spread(whole, world.grid, [Shard(0), Shard(1)])), call(whole))
+            on_grid = world.spread(whole, world.grid, [Shard(0), Shard(1)])
+            world.assert_holds(call(on_grid), call(whole.to(world.device)))
     world.assert_holds(reduce(world.spread(whole), dim=0, precision="exact"), nearest(values.sum(0)))
     rows = reduce(world.spread(whole), dim=1, precision="exact")
     world.assert_holds(rows, nearest(values.sum(1)))
