@@ -18,6 +18,7 @@ def images(rng, least_batch=0):
 
 def interpolate(rng):
     x, options = images(rng), {"mode": rng.choice(["bilinear", "bicubic"]), "antialias": rng.random() < 0.5}
+    options["antialias"] &= len(x) > 0  # or else torch's forward fails on a GPU
     if rng.random() < 0.5:
         options["size"] = [rng.choice([side, 1, rng.randint(1, 40)]) for side in x.shape[2:]]
     else:

@@ -344,10 +344,9 @@ def test_what_inductor_leaves_to_torchs_atomics(compiled, device, name):
     for seed in range(1, 5 if name == "interpolate" else 3):
         torch.compiler.reset()
         function, inputs = DRAWS[name](random.Random(seed))
-        is_dynamic = seed == 1 and not getattr(function, "keywords", {}).get(
-            "antialias"
-        )  # which torch cannot
-        own, moved = compiled(function, dynamic=is_dynamic), [x.to(device) for x in inputs]
+        # Inductor itself fails on dynamic sides with antialiasing, and in torch 2.11 with pooling.
+        is_fixed = name == "pool" or getattr(function, "keywords", {}).get("antialias")
+        own, moved = compiled(function, dynamic=seed == 1 and not is_fixed), [x.to(device) for x in inputs]
         found = gradients(own, moved)
         torch.testing.assert_close(
             found, gradients(function, inputs), rtol=1e-4, atol=1e-4, equal_nan=True, check_device=False
