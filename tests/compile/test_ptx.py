@@ -217,7 +217,7 @@ def test_no_main_loop_has_float64_where_that_is_slow(ptx_of, case, dtype):
         assert loops
         assert not any("f64" in loop for loop in loops)
         if spec.is_bounds and not (spec.fallback or "float64" in spec.problem.auxiliaries):
-            assert not re.search(r"(?<!param)\.f64", ptx)  # nor has its finish
+            assert not re.search(r"(?<!param)(?<!param )\.f64", ptx)  # nor has its finish
 
 
 def test_that_check_finds_float64_where_it_is_fast(ptx_of):

@@ -1,16 +1,20 @@
 """The planner's promises for sums by groups, at sizes that no test could run."""
 
+import math
 import random
+from unittest.mock import Mock
 
 import pytest
 import torch
 
+from cute_vsum import Groups, reduce
 from cute_vsum.ir.epilogues import MEAN, ROUND
 from cute_vsum.launcher import GroupsLauncher
 from cute_vsum.plan.accumulators import BINS
 from cute_vsum.plan.arguments import bind
 from cute_vsum.plan.grids import MAX_BLOCKS, ceil_div
 from cute_vsum.plan.groups import MEMORY_LIMIT_PER_ROW, Labels, Order
+from tests.cards import CARDS
 from tests.fake_gpu import fake_gpu
 from tests.plans import grouped_job, meta
 
@@ -71,3 +75,17 @@ def test_tasks_fit_their_grids_and_leaves_their_cells(first):
 def test_only_a_large_table_without_carries_takes_two_rounds(rows, size, rounds):
     planner, job = grouped_job(meta((rows,)), size)
     assert planner.passes(job)[0].rounds == rounds
+
+
+@pytest.mark.parametrize("arch", CARDS)
+def test_the_nodes_of_a_gathered_sum_are_small_beside_the_rows(arch):
+    sizes, index = [], torch.zeros(2**18, dtype=torch.int64)
+
+    def empty(shape, strides, dtype):
+        sizes.append(math.prod(shape) * dtype.itemsize)
+        return torch.empty_strided(shape, strides, dtype=dtype)
+
+    by = Groups.from_index(index, 2**10, rows=index.clone())
+    with fake_gpu(lambda spec: Mock(), empty, CARDS[arch]):
+        reduce(torch.empty(2**10, 4, 64), weights=torch.empty(2**18, 4, 1), by=by)
+    assert 2**20 < max(sizes) <= 2**28 / 16
