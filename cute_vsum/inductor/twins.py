@@ -8,12 +8,11 @@ from torch import Tensor
 from torch.fx import Node
 
 from cute_vsum.inductor.nodes import Builder, aten, name_of, value
+from cute_vsum.ops.registration import library
 from cute_vsum.overriding.grouped import BY_MAXIMUM
 from cute_vsum.overriding.operators import ATOMIC_GRADIENTS
 from cute_vsum.overriding.rules import Attempt
 from cute_vsum.support.torch_private import ANY_BAGS_BACKWARD, BAGS_BACKWARD, schema_of, tree_map_only
-
-_library = torch.library.Library("cute_vsum", "FRAGMENT")
 
 
 def call_of(node: Node) -> tuple[str, tuple[Any, ...]] | None:
@@ -46,6 +45,6 @@ def _fake(name: str, precision: str, *args: Any) -> Any:
 
 for _name in ATOMIC_GRADIENTS:
     _signature = str(schema_of(getattr(aten, _name).default)).partition("(")[2]
-    _library.define(f"twin_{_name}(str precision, {_signature}")
-    _library.impl(f"twin_{_name}", partial(_run, _name), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"cute_vsum::twin_{_name}", partial(_fake, _name), lib=_library)
+    library.define(f"twin_{_name}(str precision, {_signature}")
+    library.impl(f"twin_{_name}", partial(_run, _name), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"cute_vsum::twin_{_name}", partial(_fake, _name), lib=library)
