@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import torch
 
-from cute_vsum.auditing.replay import Call, tensors_in
+from cute_vsum.auditing.replay import Call
 from cute_vsum.overriding import switch
 from cute_vsum.overriding.grouped import BY_MAXIMUM
 from cute_vsum.overriding.operators import ATOMIC_ONLY, OPERATORS, UNREPEATABLE
-from cute_vsum.support.torch_private import ANY_BAGS_BACKWARD, BAGS_BACKWARD
+from cute_vsum.support.torch_private import ANY_BAGS_BACKWARD, BAGS_BACKWARD, tensors_in
 
 DEVICE = "cuda"  # where torch's kernels have atomics; the tests take the CPU for it
 

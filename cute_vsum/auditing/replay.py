@@ -14,7 +14,7 @@ from torch import Tensor
 
 from cute_vsum.plan.layout import footprint
 from cute_vsum.support import torch_private
-from cute_vsum.support.torch_private import tree_leaves, tree_map_only
+from cute_vsum.support.torch_private import tensors_in, tree_map_only
 
 ALIGNMENT = 512  # of CUDA's allocator. A kernel may add in another order at another one
 _INTEGERS = {own.itemsize: own for own in (torch.int8, torch.int16, torch.int32, torch.int64)}
@@ -52,10 +52,6 @@ class Call(NamedTuple):
         return Call(
             self.operator, *tree_map_only(Tensor, lambda own: copies[id(own)], (self.args, self.kwargs))
         )
-
-
-def tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def rerun(call: Call) -> list[Tensor]:

@@ -110,6 +110,7 @@ check_override = partial(_require, *_OVERRIDE)
 inductor_backend = _find("_TorchCompileInductorWrapper")
 
 tree_leaves, tree_map_only = (_find(f"utils._pytree.{name}") for name in ("tree_leaves", "tree_map_only"))
+tensors_in: Callable[[Any], Iterable[Tensor]] = _find("nn.parallel.distributed._find_tensors")
 schema_of: Callable[[Any], Any] = attrgetter("_schema")
 
 # For the audit.
@@ -125,7 +126,6 @@ running_node, set_deterministic, _call_boxed = map(_find, _AUDIT[1:])
 check_audit = partial(_require, *_AUDIT, _MODE_KEYS)
 
 # For ordered gradients.
-tensors_in: Callable[[Any], Iterable[Tensor]] = _find("nn.parallel.distributed._find_tensors")
 _will_execute = _find("_C._will_engine_execute_node")
 assert_on_device = _find("_assert_async")
 
