@@ -86,8 +86,8 @@ def _log_leaf(spec: KernelSpec, log_slots: int, log_length: int) -> int:
         log_leaf = log_slots + 9
     else:
         log_leaf = log_slots + (7 if log_length > 0 else 6)
-    # They take an eighth of the input at most. Gathered rows take no memory, and here every sum has a repair.
-    share = 16 if spec.problem.term.gathers and spec.has_cells and spec.accumulator.avoids_float64 else 8
+    # The nodes take an eighth of the input at most. Gathered rows are not in memory, so cells get less.
+    share = 16 if spec.problem.term.gathers and spec.has_cells else 8
     while 8 * spec.node_words > (spec.operand_bytes[0] << log_leaf) // share:
         log_leaf += 1
     return log_leaf

@@ -60,10 +60,10 @@ def min_blocks(spec: KernelSpec) -> int:
     is_heavy = spec.accumulator.is_heavy or spec.with_fallback().accumulator.is_heavy
     if not simple or is_heavy or spec.items > 8:
         return 1
-    if spec.fallback is not None and spec.loads == SCALAR_LOADS and spec.arch >= 120:  # with DSL 4.6.2
+    is_long = spec.accumulator.avoids_float64 or (spec.fallback is not None and spec.loads == SCALAR_LOADS)
+    if is_long and spec.arch >= 120:  # DSL 4.6.2 spills with more
         return 2
     is_tight = (spec.is_bounds and spec.width > 4) or (spec.fallback is not None and spec.arch != 90)
-    is_tight |= spec.accumulator.avoids_float64 and spec.arch >= 120  # with DSL 4.6.2
     # Short of registers, the compiler starts on a batch's first vector before it loads the others.
     is_tight |= spec.loads == WORD_LOADS and spec.items >= 4 and spec.fallback is None
     return 3 if is_tight else 4
