@@ -13,17 +13,23 @@ import torch
 from torch import Tensor
 
 from cute_vsum import jit
+from cute_vsum.device.allocator import allocator_for
 from cute_vsum.device.card import card_of
 from cute_vsum.device.workspace import workspace_for
 from cute_vsum.ir import Problem
-from cute_vsum.ir.dtypes import TYPES
-from cute_vsum.plan.arguments import OrderedSizes, SegmentSizes, SortSizes
-from cute_vsum.plan.groups import GroupedSum, GroupPlanner, Labels, Order, mark_words, node_words
-from cute_vsum.plan.ordered import plan_ordered, rows_in_flight, vector_items
+from cute_vsum.plan.arguments import (
+    OrderedSizes,
+    ScatterBuffers,
+    SegmentBuffers,
+    SegmentSizes,
+    SortBuffers,
+    SortSizes,
+)
+from cute_vsum.plan.groups import GroupedSum, GroupPlanner, Labels, Order, mark_words, tree_words
+from cute_vsum.plan.ordered import classify_ordered, plan_ordered
 from cute_vsum.plan.planner import Planner
-from cute_vsum.plan.sort import key_bits, plan_sort, result_words, row_bits, scratch_words
+from cute_vsum.plan.sort import alternate_words, key_bits, plan_sort, result_words, row_bits
 from cute_vsum.plan.spec import UPLOAD_WORDS, KernelSpec, Plan, Step
-from cute_vsum.support import torch_private
 from cute_vsum.support.torch_private import current_device, current_stream
 
 Directory: TypeAlias = "array[int]"
@@ -48,7 +54,7 @@ class Launch:
         self._index, self._among_devices = index, torch.cuda.device_count() > 1
 
     def run(self, arguments: Values) -> None:
-        """Take the data, the sizes and the axes of `plan.arguments.Arguments`."""
+        """Take `plan.arguments.Arguments` from the data on."""
         index = self._index
         if self._among_devices and current_device() != index:
             with torch.cuda.device(index):
@@ -113,16 +119,16 @@ class GroupsLauncher(Launches):
         """It serves operands that start where these do in a vector."""
         kind, axes = self.planner.classify_segments(job, offsets.type, order, addresses)
         launch, allocate = self[kind], allocator_for(self._index)
-        for_nodes, for_marks = node_words(launch.plan, job), mark_words(launch.plan, job)
+        for_nodes, for_marks = tree_words(launch.plan, job), mark_words(launch.plan, job)
         entries = job.rows[0] if order.is_sparse else job.groups
-        sizes = SegmentSizes(0, 0, 0, 0, offsets.stride, row_bits(job.groups), entries, int(order.is_fresh))
-        settled = *sizes[4:], *axes
+        sizes = SegmentSizes(offsets.stride, row_bits(job.groups), entries, int(order.is_fresh))
+        settled = *sizes, *axes
 
         def write(data: Values, offsets: int, order: int, before_write: Callable[[], object]) -> None:
             nodes = allocate((for_nodes,), (1,), torch.int64)
             marks = allocate((for_marks,), (1,), torch.int64).zero_() if for_marks else nodes
             before_write()
-            launch.run((*data, offsets, order, nodes.data_ptr(), marks.data_ptr(), *settled))
+            launch.run((*data, *SegmentBuffers(offsets, order, nodes.data_ptr(), marks.data_ptr()), *settled))
 
         return write
 
@@ -134,9 +140,10 @@ class GroupsLauncher(Launches):
 
         def write(data: Values, index: int, order: int, before_write: Callable[[], object]) -> None:
             table = allocate((names + words,), (1,), torch.int64)
+            buffers = ScatterBuffers(index, table.data_ptr() + 8 * names)
             before_write()
             for sizes in passes:
-                launch.run((*data, index, table.data_ptr() + 8 * names, *sizes[2:], *axes))
+                launch.run((*data, *buffers, *sizes, *axes))
 
         return write
 
@@ -149,20 +156,25 @@ class Sort:
     ) -> None:
         self._run = _sort_launch(index.type, index.negatives, carried and carried.type, device).run
         self._allocate = allocator_for(device)
-        self._rows, self._scratch_words = rows, scratch_words(rows)
+        self._rows, self._alternate_words = rows, alternate_words(rows)
         self._words = result_words(rows, rows if is_sparse else groups, carried is not None)
-        bits, first_span = (row_bits(groups), key_bits(groups)), 1 << rows.bit_length() >> 1
-        strides = index.stride, carried.stride if carried else 0
-        self._settled = SortSizes(0, 0, 0, 0, 0, *strides, rows, groups, *bits, first_span, int(is_sparse))[
-            5:
-        ]
+        self._sizes = SortSizes(
+            label_stride=index.stride,
+            carried_stride=carried.stride if carried else 0,
+            rows=rows,
+            groups=groups,
+            row_bits=row_bits(groups),
+            key_bits=key_bits(groups),
+            first_span=1 << rows.bit_length() >> 1,
+            is_sparse=int(is_sparse),
+        )
 
     def run(self, index: int, carried: int, copy: int = 0, kept: Tensor | None = None) -> Tensor:
         """Also fill any copy of the keys. A kept result is filled anew only if that copy proves stale."""
         result = self._allocate((self._words,), (1,), torch.int64) if kept is None else kept
-        words, scratch = result.data_ptr(), self._allocate((self._scratch_words,), (1,), torch.int64)
-        own = words + 8 * self._rows, scratch.data_ptr(), carried, copy, int(kept is not None)
-        self._run((index, words, *own, *self._settled))
+        words, alternate = result.data_ptr(), self._allocate((self._alternate_words,), (1,), torch.int64)
+        own = SortBuffers(words + 8 * self._rows, alternate.data_ptr(), carried, copy, int(kept is not None))
+        self._run((index, words, *own, *self._sizes))
         return result
 
 
@@ -171,26 +183,7 @@ def round_states(problem: Problem, data: Values, outputs: int, index: int) -> No
 
 
 def add_in_order(problem: Problem, rows: int, out: int, sizes: OrderedSizes, index: int) -> None:
-    size = TYPES[problem.result].size
-    loads = rows_in_flight(sizes.rows, sizes.elements * size)
-    items, starts = vector_items(problem, loads), (rows // TYPES[problem.operands[0]].size, out // size)
-    is_aligned = not any(
-        own % items for own in (*starts, sizes.first // size, sizes.elements, sizes.row_stride)
-    )
-    _ordered_launch(problem, items if is_aligned else 1, loads, index).run((rows, out, *sizes))
-
-
-@cache
-def allocator_for(index: int) -> Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor]:
-    """Return the cheapest `empty_strided` for a device."""
-    empty: Callable[..., Tensor] = torch_private.empty_on_current_device
-
-    def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
-        if current_device() == index:
-            return empty(shape, strides, dtype)
-        return torch.empty_strided(shape, strides, dtype=dtype, device=torch.device("cuda", index))
-
-    return allocate if torch.cuda.device_count() > 1 else empty
+    _ordered_launch(problem, *classify_ordered(problem, rows, out, sizes), index).run((rows, out, *sizes))
 
 
 @cache

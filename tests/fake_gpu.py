@@ -8,6 +8,7 @@ import torch
 from cute_vsum import jit, launcher
 from cute_vsum.device import streams, workspace
 from cute_vsum.runtime import typed
+from cute_vsum.support import torch_private
 from tests import caches
 from tests.cards import CARDS
 
@@ -34,7 +35,7 @@ def fake_gpu(function_for, empty=_empty, card=CARDS[90]):
             (torch.Tensor, "get_device", lambda _: 0),
             (torch.cuda, "device_count", lambda: 1),
             (jit, "function_for", function_for),
-            (launcher.torch_private, "empty_on_current_device", empty),
+            (torch_private, "empty_on_current_device", empty),
             (launcher, "current_stream", lambda _: STREAM),
             (launcher, "workspace_for", lambda *_: buffer),
             (streams, "current_place", lambda _: STREAM),

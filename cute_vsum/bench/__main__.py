@@ -50,6 +50,8 @@ def parse_arguments() -> argparse.Namespace:
     for file in arguments.peer:
         if not file.is_file():
             parser.error(f"--peer {file}: no such file")
+    if len({file.stem for file in arguments.peer}) < len(arguments.peer):
+        parser.error("two --peer files have one name, which is what the results show; rename one")
     for file in filter(None, (arguments.json, arguments.plot)):
         if not file.parent.is_dir():
             parser.error(f"cannot write {file}: no such folder")

@@ -2,7 +2,7 @@
 
     torchrun --nproc-per-node=8 -m cute_vsum.bench.cards
 
-Without a GPU it checks the results of small inputs over gloo, and its times mean nothing.
+Without a GPU it runs small inputs over gloo, and its times mean nothing.
 """
 
 import copy
@@ -34,19 +34,22 @@ LAYERS, WIDTH, TOKENS = 12, 1024, 4096  # of the model, and of a microbatch
 def collectives(setting: Setting) -> Iterator[tuple[str, int, Calls]]:
     ranks = dist.get_world_size()
     for size in MEBIBYTES:
-        whole = torch.zeros(ranks, setting.scaled(size * 2**19 // ranks), device=setting.device).bfloat16()
+        whole = torch.empty(ranks, setting.scaled(size * 2**19 // ranks), device=setting.device).bfloat16()
         own = torch.empty_like(whole[0])
-        if not (distributed.all_reduce(whole + 1) == ranks).all():
-            raise SystemExit(f"all_reduce is wrong on {size} MiB")
-        for name, ours, torchs in (
-            ("all_reduce", partial(distributed.all_reduce, whole), partial(dist.all_reduce, whole)),
+        for name, result, ours, torchs in (
+            ("all_reduce", whole, partial(distributed.all_reduce, whole), partial(dist.all_reduce, whole)),
             (
                 "reduce_scatter",
+                own,
                 partial(distributed.reduce_scatter, own, whole),
                 partial(_scatter, own, whole),
             ),
         ):
             calls: Calls = {OURS: ours, "exact": partial(ours, precision="exact"), "torch": torchs}
+            for contender, call in calls.items():
+                own.zero_(), whole.fill_(1), call()
+                if not (result == ranks).all():
+                    raise SystemExit(f"{contender} is wrong on {name} of {size} MiB")
             yield f"{name} of {size} MiB of bfloat16", whole.nbytes, calls
 
 

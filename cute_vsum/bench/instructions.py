@@ -118,7 +118,7 @@ def counts_in(output: str) -> Iterator[Counter[str]]:
 
 def modelled(counts: Counter[str], size: int, card: Rates) -> float:
     """Return the busiest unit's time over the memory's. Integer and logic instructions run at half rate."""
-    issued, slow = counts.total() - counts[LOGIC], sum(counts[name] for name in SLOW)
+    slow, issued = _slow_and_all(counts)
     slots = max(issued, 2 * counts[LOGIC], 8 * counts["MUFU"], slow * card.float32 / card.float64)
     return slots / (card.float32 / 2 * 1e12) / (size / (card.memory * 1e9))
 
@@ -127,14 +127,15 @@ def table_of(output: str) -> str:
     named = (line.split("\t")[1:] for line in output.splitlines() if line.startswith("case\t"))
     body = []
     for (name, size), counts in zip(named, counts_in(output), strict=True):
-        slow, issued = (
-            sum(counts[own] for own in SLOW) / ELEMENTS,
-            (counts.total() - counts[LOGIC]) / ELEMENTS,
-        )
+        slow, issued = (count / ELEMENTS for count in _slow_and_all(counts))
         models = (f"{modelled(counts, int(size), card):.2f}" for card in CARDS.values())
         body.append([name, f"{slow:.3f}", f"{issued:.1f}", *models])
     title = "instructions for each element, and a model of their time over the memory's"
     return report.table(title, ["case", "float64", "all", *CARDS], body)
+
+
+def _slow_and_all(counts: Counter[str]) -> tuple[int, int]:
+    return sum(counts[name] for name in SLOW), counts.total() - counts[LOGIC]
 
 
 def main() -> None:

@@ -10,6 +10,7 @@ from cute_vsum.bench import data
 
 GRAPH_WIDTH = 128
 GRAPH_LAYERS = 3
+LARGE_GRAPH, SMALL_GRAPH = (2**17, 2**21), (50_000, 500_000)  # nodes and edges
 CLASSES = 16
 ATOMS = 24  # of a molecule
 
@@ -18,29 +19,30 @@ class Network(NamedTuple):
     module: nn.Module
     loss: Callable[[], Tensor]
 
+    def forward_and_backward(self) -> Tensor:
+        """Return the loss and the norm of one gradient."""
+        gradients = torch.autograd.grad(loss := self.loss(), list(self.module.parameters()))
+        return torch.stack([loss.detach(), gradients[0].norm()])
 
-def graph_sage(device: torch.device, has_hubs: bool = False, is_redrawn: bool = False) -> Network:
-    """With `is_redrawn` the edges are a new tensor in each step, as those of sampled batches are."""
-    from torch_geometric.nn import GraphSAGE
 
-    features, edges, classes = _graph(device, has_hubs)
-    module = GraphSAGE(GRAPH_WIDTH, GRAPH_WIDTH, GRAPH_LAYERS).to(device)
+def graph_network(
+    name: str,
+    device: torch.device,
+    has_hubs: bool = False,
+    is_redrawn: bool = False,
+    size: tuple[int, int] = LARGE_GRAPH,
+    **options: Any,
+) -> Network:
+    """One of PyG's models. With `is_redrawn` the edges are a new tensor in each step, as sampled ones are."""
+    import torch_geometric.nn
+
+    features, edges, classes = _graph(device, has_hubs, size)
+    module = getattr(torch_geometric.nn, name)(GRAPH_WIDTH, GRAPH_WIDTH, GRAPH_LAYERS, **options).to(device)
 
     def loss() -> Tensor:
         return nn.functional.cross_entropy(module(features, edges.clone() if is_redrawn else edges), classes)
 
     return Network(module, loss)
-
-
-def graph_network(name: str, has_hubs: bool, device: torch.device) -> Network:
-    """One of PyG's models. Adding self loops would break a compiled graph."""
-    import torch_geometric.nn
-
-    features, edges, classes = _graph(device, has_hubs)
-    options: dict[str, Any] = {} if name == "GraphSAGE" else {"add_self_loops": False}
-    options |= {"heads": 4} if name == "GAT" else {}
-    module = getattr(torch_geometric.nn, name)(GRAPH_WIDTH, GRAPH_WIDTH, GRAPH_LAYERS, **options).to(device)
-    return Network(module, lambda: nn.functional.cross_entropy(module(features, edges), classes))
 
 
 def message_passing(device: torch.device) -> Network:
@@ -85,14 +87,6 @@ def segmentation(device: torch.device, side: int | None = None) -> Network:
         return nn.functional.cross_entropy(resized(scores, images), classes)
 
     return Network(module, loss)
-
-
-def gcn(device: torch.device) -> Network:
-    from torch_geometric.nn import GCN
-
-    features, edges, classes = _graph(device, False, 50_000, 500_000)
-    module = GCN(GRAPH_WIDTH, GRAPH_WIDTH, GRAPH_LAYERS).to(device)
-    return Network(module, lambda: nn.functional.cross_entropy(module(features, edges), classes))
 
 
 def gin(device: torch.device) -> Network:
@@ -155,10 +149,8 @@ def _molecules(device: torch.device, count: int) -> tuple[int, Tensor, Tensor]:
     return count, molecule, (molecule == molecule[:, None]).fill_diagonal_(False).nonzero().t().contiguous()
 
 
-def _graph(
-    device: torch.device, has_hubs: bool, nodes: int = 2**17, edges: int = 2**21
-) -> tuple[Tensor, Tensor, Tensor]:
-    nodes, edges = (nodes, edges) if device.type == "cuda" else (2**7, 2**11)
+def _graph(device: torch.device, has_hubs: bool, size: tuple[int, int] = LARGE_GRAPH) -> tuple[Tensor, ...]:
+    nodes, edges = size if device.type == "cuda" else (2**7, 2**11)
     senders = data.even_index(edges, nodes, device)
     receivers = (data.power_law_index if has_hubs else data.even_index)(edges, nodes, device)
     features = torch.randn(nodes, GRAPH_WIDTH, device=device)

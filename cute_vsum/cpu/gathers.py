@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from cute_vsum.cpu.arrays import Array, view_of
 from cute_vsum.ir import Problem
 from cute_vsum.ir.dtypes import TYPES
 from cute_vsum.ir.terms import BAD_ROW
 from cute_vsum.plan.arguments import Data
-from cute_vsum.plan.layout import Axis, footprint
+from cute_vsum.plan.layout import Axis
 
 
 def operands_of(problem: Problem, data: Data, axes: Sequence[Axis]) -> list[Array]:
@@ -23,8 +22,9 @@ def operands_of(problem: Problem, data: Data, axes: Sequence[Axis]) -> list[Arra
         if index.size and (index.max() >= rows or (gather.negatives == "wrapped" and index.min() < -rows)):
             raise IndexError(f"{BAD_ROW}; it has {rows}")
         for operand in gather.operands:
-            places = np.arange(footprint(shape, strides[operand]))
-            arrays[operand] = as_strided(places, shape, [places.itemsize * own for own in strides[operand]])
+            steps = zip(shape, strides[operand], strict=True)
+            places = np.ix_(*(np.arange(extent if stride else 1) * stride for extent, stride in steps))
+            arrays[operand] = np.broadcast_to(sum(places), shape)
     return arrays
 
 

@@ -29,7 +29,7 @@ def deposit(states: Array, values: Array) -> None:
     mantissa = ((bits & (2**52 - 1)) | (np.minimum(exponent, 1) << 52)) * ((bits >> 63) | 1)
     position = np.maximum(exponent, 1) - 1075 - LOWEST_EXPONENT
     shift = position & (LIMB_BITS - 1)
-    word = ((position >> 5) + np.arange(len(states))[:, None] * STATE_WORDS).ravel()
+    word = ((position // LIMB_BITS) + np.arange(len(states))[:, None] * STATE_WORDS).ravel()
     upper = mantissa >> (LIMB_BITS - shift)
     for step, piece in enumerate(((mantissa << shift) & LIMB_MASK, upper & LIMB_MASK, upper >> LIMB_BITS)):
         np.add.at(states.reshape(-1)[step:], word, piece.ravel())

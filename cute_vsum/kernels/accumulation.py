@@ -27,28 +27,28 @@ class Accumulation(NamedTuple):
 
 
 IN_REGISTERS = Accumulation(
-    registers.start,
-    registers.add,
-    registers.settle,
-    registers.add_values,
-    finish_registers.results,
-    finish_registers.finish_tile,
-    finish_registers.finish_partials,
-    nodes.add_neighbours_registers,
-    nodes.add_to_registers,
-    nodes.store_registers,
+    start=registers.start,
+    add=registers.add,
+    settle=registers.settle,
+    add_values=registers.add_values,
+    results=finish_registers.results,
+    finish_tile=finish_registers.finish_tile,
+    finish_partials=finish_registers.finish_partials,
+    add_neighbour=nodes.add_neighbours_registers,
+    add_nodes=nodes.add_to_registers,
+    store_node=nodes.store_registers,
 )
 IN_CELLS = Accumulation(
-    superaccumulator.start,
-    superaccumulator.add,
-    superaccumulator.settle,
-    superaccumulator.add_values,
-    lambda spec, column, target: finish_superaccumulator.results(spec, column.cells, target),
-    finish_superaccumulator.finish_tile,
-    finish_superaccumulator.finish_partials,
-    nodes.add_neighbours_cells,
-    nodes.add_to_cells,
-    nodes.store_cells,
+    start=superaccumulator.start,
+    add=superaccumulator.add,
+    settle=superaccumulator.settle,
+    add_values=superaccumulator.add_values,
+    results=lambda spec, column, target: finish_superaccumulator.results(spec, column.cells, target),
+    finish_tile=finish_superaccumulator.finish_tile,
+    finish_partials=finish_superaccumulator.finish_partials,
+    add_neighbour=nodes.add_neighbours_cells,
+    add_nodes=nodes.add_to_cells,
+    store_node=nodes.store_cells,
 )
 
 

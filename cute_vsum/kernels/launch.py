@@ -18,7 +18,7 @@ from cute_vsum.plan.spec import KernelSpec
 @cute.jit
 def launch_tiles(spec: KernelSpec, given: Arguments) -> None:
     grid, geometry, count = MAPPINGS[spec.mapping].describe(spec, given)
-    if cutlass.const_expr(spec.mapping in ("span", "list", "each")):
+    if cutlass.const_expr(not MAPPINGS[spec.mapping].has_tiles):
         _launch(
             spec, given, grid._replace(tiles=Int64(1)), (geometry, target_of(spec, given, count)), Int32(1)
         )
@@ -34,7 +34,7 @@ def launch_tiles(spec: KernelSpec, given: Arguments) -> None:
 def _launch(spec: KernelSpec, given: Arguments, grid: Grid, work: tuple[Any, Target], is_last: Int32) -> None:
     blocks, threads, stream = grid.tiles * grid.splits, grid.threads, given.stream
     if spec.is_repair:
-        started = cutlass.min(blocks, given.tile.repairers) if spec.summed_ndim else blocks  # which are few
+        started = cutlass.min(blocks, given.tile.repairers) if MAPPINGS[spec.mapping].has_tiles else blocks
         start(spec, repair_kernel, (*work, Int32(blocks), is_last), started, threads, stream, dependent=True)
     else:
         start(spec, floor_kernel if spec.program == "floor" else tile_kernel, work, blocks, threads, stream)

@@ -3,11 +3,11 @@
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Constexpr, Float32, Float64, Int32, Int64, Uint16, Uint32, Uint64, cute
+from cutlass import Boolean, Constexpr, Float32, Float64, Int32, Int64, Uint16, Uint64, cute
 
 from cute_vsum.ir.dtypes import TYPES
 from cute_vsum.kernels.primitives import elements, functions, memory, rounding
-from cute_vsum.kernels.primitives.arithmetic import where
+from cute_vsum.kernels.primitives.arithmetic import halves, where
 from cute_vsum.kernels.primitives.memory import Words
 from cute_vsum.kernels.start import start
 from cute_vsum.plan.arguments import Arguments, OrderedSizes
@@ -81,7 +81,7 @@ def _added(spec: KernelSpec, running: Words, row: Words, scale: Any) -> Words:
 
 def _rounded(name: str, values: list[Any]) -> Words:
     if name == "float64":
-        return tuple(Uint32(value.bitcast(Uint64) >> shift) for value in values for shift in (0, 32))
+        return tuple(half for value in values for half in halves(value.bitcast(Uint64)))
     return rounding.packed(name, values)
 
 

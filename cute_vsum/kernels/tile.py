@@ -24,10 +24,11 @@ class Mapping(NamedTuple):
     describe: Callable[..., Any]  # on the host: the grid, the geometry, and the terms for each output
     locate: Callable[..., tuple[Place, Any]]  # a thread's place, and the terms that are its own
     feed: Callable[..., Any]  # hands those to an accumulator
+    has_tiles: bool = False  # of outputs, perhaps more than one launch takes
 
 
 LIST = Mapping(dense.describe_list, dense.locate_in_list, dense.add_share)
-STRIDED = Mapping(strided.describe, strided.locate, strided.add_walk)
+STRIDED = Mapping(strided.describe, strided.locate, strided.add_walk, has_tiles=True)
 MAPPINGS = {
     "span": Mapping(dense.describe_span, dense.locate_in_span, dense.add_share),
     "list": LIST,
@@ -102,13 +103,13 @@ def _peek(spec: KernelSpec, geometry: Any, target: Target, block: Int64, blocks:
 
 
 def _accumulate(spec: KernelSpec, target: Target, place: Place, terms: Any) -> Any:
-    start, add, settle, *_ = accumulation(spec)
+    steps = accumulation(spec)
 
     def add_terms(spec: KernelSpec, state: Any, vectors: list[Vector]) -> Any:
-        return add(spec, state, [vector._replace(numbers=target.term_numbers) for vector in vectors])
+        return steps.add(spec, state, [vector._replace(numbers=target.term_numbers) for vector in vectors])
 
     feed = MAPPINGS[spec.mapping].feed
-    return settle(spec, feed(spec, add_terms, start(spec), terms, place, target.workspace))
+    return steps.settle(spec, feed(spec, add_terms, steps.start(spec), terms, place, target.workspace))
 
 
 def _sum_tile(spec: KernelSpec, geometry: Any, target: Target, place: Place, terms: Any) -> None:

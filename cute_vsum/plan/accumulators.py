@@ -1,6 +1,6 @@
 """What a thread adds its terms into: all that the planner and the CPU path need to know of each kind.
 
-`kernels.accumulate` has their code. No other module asks which accumulator it has.
+`kernels.accumulate` has their code. Other modules ask for an accumulator's properties, never for its name.
 """
 
 from dataclasses import dataclass, replace

@@ -27,6 +27,7 @@ class Arguments(NamedTuple):
     stream: Any
     workspace: Any
     data: Data
+    buffers: Any  # these change from run to run, like the data; the rest are settled once
     sizes: Any
     axes: tuple[tuple[Any, ...], ...]  # the kept `layout.Axis`, then the summed; for groups the rows' first
 
@@ -46,21 +47,26 @@ class ListSizes(NamedTuple):
     elements: int
 
 
-# The addresses among these come first. The launcher supplies them on each run, and settles the rest once.
-class SegmentSizes(NamedTuple):
+class SegmentBuffers(NamedTuple):
     offsets: int
     order: int  # the words of a sorted index, or null
     nodes: int
     marks: int  # a zeroed bit for each entry and column, if a repair may need initial values; or null
+
+
+class SegmentSizes(NamedTuple):
     offset_stride: int
     row_bits: int  # of the order's words
     groups: int  # or entries of sparse offsets
     follows_sort: int  # nonzero if the launch just before made the order
 
 
-class ScatterSizes(NamedTuple):
+class ScatterBuffers(NamedTuple):
     labels: int
     table: int
+
+
+class ScatterSizes(NamedTuple):
     label_stride: int
     groups: int
     padded_width: int
@@ -73,14 +79,17 @@ class ScatterSizes(NamedTuple):
     outputs: int
 
 
-class SortSizes(NamedTuple):
+class SortBuffers(NamedTuple):
     """The one operand is the index, and `out` is its sorted words."""
 
     offsets: int
-    scratch: int
+    alternate: int  # the words of every other pass, and then the counts
     carried: int  # or null
     copy: int  # of the keys that are sorted, or null
     was_kept: int  # nonzero to sort only if the index differs from that copy
+
+
+class SortSizes(NamedTuple):
     label_stride: int
     carried_stride: int
     rows: int
@@ -101,32 +110,33 @@ class OrderedSizes(NamedTuple):
     divisor: int  # of each row, but not of `first`
 
 
-# The tile and the sizes of each of `KernelSpec`'s mappings.
-SIGNATURES: Final[dict[str, tuple[Any, Any]]] = {
-    "span": (SpanTile, SpanSizes),
-    "list": (ListTile, ListSizes),
-    "each": (ListTile, ListSizes),
-    "rows": (StridedTile, Nothing),
-    "columns": (StridedTile, Nothing),
-    "segments": (SegmentTile, SegmentSizes),
-    "sorted": (SegmentTile, SegmentSizes),
-    "scatter": (ScatterTile, ScatterSizes),
-    "sort": (SortTile, SortSizes),
-    "states": (Nothing, SpanSizes),
-    "ordered": (Nothing, OrderedSizes),
-    "none": (Nothing, Nothing),
+# The tile, the buffers and the sizes of each of `KernelSpec`'s mappings.
+SIGNATURES: Final[dict[str, tuple[Any, Any, Any]]] = {
+    "span": (SpanTile, Nothing, SpanSizes),
+    "list": (ListTile, Nothing, ListSizes),
+    "each": (ListTile, Nothing, ListSizes),
+    "rows": (StridedTile, Nothing, Nothing),
+    "columns": (StridedTile, Nothing, Nothing),
+    "segments": (SegmentTile, SegmentBuffers, SegmentSizes),
+    "sorted": (SegmentTile, SegmentBuffers, SegmentSizes),
+    "scatter": (ScatterTile, ScatterBuffers, ScatterSizes),
+    "sort": (SortTile, SortBuffers, SortSizes),
+    "states": (Nothing, Nothing, SpanSizes),
+    "ordered": (Nothing, Nothing, OrderedSizes),
+    "none": (Nothing, Nothing, Nothing),
 }
 
 
 def bind(spec: KernelSpec, values: Iterable[Any]) -> Arguments:
     """Take as many values as the spec's function has arguments."""
-    given, (tile, sizes) = iter(values), SIGNATURES[spec.mapping]
+    given, (tile, buffers, sizes) = iter(values), SIGNATURES[spec.mapping]
     axis_fields = len(spec.problem.operands) + 2
     return Arguments(
         tile(*islice(given, len(tile._fields))),
         next(given),
         next(given),
         bind_data(spec.problem, given),
+        buffers(*islice(given, len(buffers._fields))),
         sizes(*islice(given, len(sizes._fields))),
         tuple(tuple(islice(given, axis_fields)) for _ in range(spec.kept_ndim + spec.summed_ndim)),
     )

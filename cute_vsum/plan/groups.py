@@ -118,11 +118,20 @@ class GroupPlanner:
         has_carries = rows > table.planes(spec).rows  # which would leave any window
         planes = table.all_planes(spec, rows)
         window = table.planes(spec).usual if is_large and not has_carries else planes
-        names = table.name_words(spec, job.groups)
-        rounds = window.start, window.stop, 1 + (window != planes)
-        whole = label_stride, job.groups, padded, table_words, names, *rounds
+        whole = ScatterSizes(
+            label_stride=label_stride,
+            groups=job.groups,
+            padded_width=padded,
+            table_words=table_words,
+            name_words=table.name_words(spec, job.groups),
+            first_plane=window.start,
+            end_plane=window.stop,
+            rounds=1 + (window != planes),
+            first_output=0,
+            outputs=outputs,
+        )
         firsts = range(0, outputs or 1, each or 1)  # even no outputs have their index checked
-        return [ScatterSizes(0, 0, *whole, first, min(each, outputs - first)) for first in firsts]
+        return [whole._replace(first_output=first, outputs=min(each, outputs - first)) for first in firsts]
 
     def classify_scatter(self, job: GroupedSum, labels: str, negatives: str) -> tuple[ScatterClass, Sizes]:
         columns = _padded(job)
@@ -136,13 +145,21 @@ class GroupPlanner:
         run, items, readers = columns[0], 1, self._planner.spec.readers
         if run[1] == 1 and run[0] and not run[0] & 1:
             items, readers = self._planner.vectors(run, [rows, *columns], addresses, is_columns=True)
-        has_adjacent_rows = 0 < rows[1] < run[1] and not order.is_sorted
-        entries = rows[0] if order.is_sparse else job.groups
-        logs = ((max(size, 1) - 1).bit_length() for size in (rows[0], job.width, entries))
         has_long_keys = order.is_sorted and sort.row_bits(job.groups) < sort.HALF_BITS
-        is_wide = has_long_keys or job.named_rows > 2**NARROW_INDEX_BITS
-        sorting = order.is_sorted, order.is_sparse, order.carries, is_wide
-        kind = SegmentClass(*sorting, labels, items, readers, len(columns), has_adjacent_rows, *logs)
+        kind = SegmentClass(
+            is_sorted=order.is_sorted,
+            is_sparse=order.is_sparse,
+            is_carried=order.carries,
+            is_wide=has_long_keys or job.named_rows > 2**NARROW_INDEX_BITS,
+            labels=labels,
+            items=items,
+            readers=readers,
+            kept_ndim=len(columns),
+            has_adjacent_rows=0 < rows[1] < run[1] and not order.is_sorted,
+            log_rows=_log_above(rows[0]),
+            log_width=_log_above(job.width),
+            log_groups=_log_above(rows[0] if order.is_sparse else job.groups),
+        )
         return kind, sum(columns, rows)
 
     def plan(self, kind: SegmentClass | ScatterClass) -> Plan:
@@ -163,7 +180,7 @@ class GroupPlanner:
         return max(LEAST_MEMORY_LIMIT, self._input_bytes(job), MEMORY_LIMIT_PER_ROW * job.rows[0]) * 15 // 16
 
 
-def node_words(plan: Plan, job: GroupedSum) -> int:
+def tree_words(plan: Plan, job: GroupedSum) -> int:
     """Return the memory that the nodes of every level take."""
     words = 0
     for spec, tile, _ in plan:
@@ -175,10 +192,14 @@ def node_words(plan: Plan, job: GroupedSum) -> int:
 
 
 def mark_words(plan: Plan, job: GroupedSum) -> int:
-    """Return the memory that `arguments.SegmentSizes.marks` takes."""
+    """Return the memory that `arguments.SegmentBuffers.marks` takes."""
     spec = plan[0].spec
     entries = job.rows[0] if spec.is_sparse else job.groups
     return ceil_div(entries * job.width, 64) if spec.is_bounds and spec.problem.has_initial else 0
+
+
+def _log_above(size: int) -> int:
+    return (max(size, 1) - 1).bit_length()
 
 
 def _padded(job: GroupedSum) -> list[Axis]:

@@ -4,6 +4,7 @@ from typing import Final
 
 from cute_vsum.ir import Problem
 from cute_vsum.ir.dtypes import TYPES
+from cute_vsum.plan.arguments import OrderedSizes
 from cute_vsum.plan.grids import ceil_div
 from cute_vsum.plan.spec import VECTOR_BYTES, KernelSpec, Plan, Step
 from cute_vsum.plan.tuning import Card
@@ -11,6 +12,15 @@ from cute_vsum.plan.tuning import Card
 WORDS_IN_FLIGHT: Final = 32  # of 32 bits, in a thread
 MOST_ROW_WORDS: Final = 8
 LEAST_THREADS: Final = 2**16
+
+
+def classify_ordered(problem: Problem, rows: int, out: int, sizes: OrderedSizes) -> tuple[int, int]:
+    """Return the items of a vector, and the rows in flight."""
+    size = TYPES[problem.result].size
+    loads = rows_in_flight(sizes.rows, sizes.elements * size)
+    starts = rows // TYPES[problem.operands[0]].size, out // size, sizes.first // size
+    items = vector_items(problem, loads)
+    return 1 if any(own % items for own in (*starts, sizes.elements, sizes.row_stride)) else items, loads
 
 
 def rows_in_flight(rows: int, row_bytes: int) -> int:

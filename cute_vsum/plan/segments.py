@@ -1,15 +1,13 @@
 """How a sum by offsets, or by a sorted index, is dealt to warps and cut into nodes."""
 
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 from cute_vsum.plan import tuning
 from cute_vsum.plan.grids import MAX_BLOCKS, SegmentTile
-from cute_vsum.plan.spec import FIRST_PARTIAL_WORD, VECTOR_BYTES, KernelSpec, Step
+from cute_vsum.plan.spec import FIRST_PARTIAL_WORD, LOG_WARP_THREADS, VECTOR_BYTES, KernelSpec, Step
 from cute_vsum.plan.strided import NARROW_INDEX_BITS
 from cute_vsum.plan.tiles import MAX_THREAD_WORDS
 from cute_vsum.plan.tuning import Card
-
-LOG_WARP_THREADS: Final = 5
 
 # From times on an NVIDIA H100 80GB HBM3, and used on every card.
 SEGMENT_THREADS = 128

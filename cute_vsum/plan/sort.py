@@ -59,7 +59,7 @@ def result_words(rows: int, entries: int, carries: bool) -> int:
     return rows + entries // 2 + 1 + (rows + LINE_BYTES // 8) * carries
 
 
-def scratch_words(rows: int) -> int:
+def alternate_words(rows: int) -> int:
     """Return the memory for a second array of words, and then for each share's int32 counts."""
     return rows + min(ceil_div(rows + 1, DIGITS * SORT_LOADS), MOST_RUNS * RUN_SHARES) * (DIGITS // 2)
 

@@ -15,16 +15,17 @@ from cute_vsum.plan.accumulators import FLOAT64, Accumulator
 VECTOR_BYTES: Final = 16
 SECTOR_BYTES: Final = 32
 LINE_BYTES: Final = 128
-WARP_THREADS: Final = 32
+LOG_WARP_THREADS: Final = 5
+WARP_THREADS: Final = 2**LOG_WARP_THREADS
 RELAY_SPLITS: Final = 4096  # the most partials that one block collects in a single pass
 COUNTED_SPLITS: Final = 2**15  # the most fixed-point partials whose count fits beside their sum
 UPLOAD_WORDS: Final = 480  # of a list's directory, in the 4 KiB of one launch's parameters
 
 # The workspace, in 64-bit words. The words that many blocks touch have a cache line each.
-NEXT_CHUNK_WORD: Final = 0
+NEXT_CLAIM_WORD: Final = 0
 UNDECIDED_WORD: Final = 16
 FINISHED_TASKS_WORD: Final = 17
-REPAIR_TICKET_WORD: Final = 32
+EXIT_TICKET_WORD: Final = 32
 STALE_SORT_WORD: Final = 33  # not the sum's flag: a sum that overlaps its sort could find that raised in L1
 FIRST_PARTIAL_WORD: Final = 48
 WORKSPACE_WORDS: Final = 120 * 1024  # 960 KiB

@@ -5,15 +5,23 @@ from typing import NamedTuple
 from cute_vsum.plan import grids, tiles, tuning
 from cute_vsum.plan.dense import with_countable_splits
 from cute_vsum.plan.grids import StridedTile
-from cute_vsum.plan.spec import FIRST_PARTIAL_WORD, PARTIAL_WORDS, RELAY_SPLITS, KernelSpec, Plan, Step
-from cute_vsum.plan.tiles import Sizes
+from cute_vsum.plan.spec import (
+    FIRST_PARTIAL_WORD,
+    PARTIAL_WORDS,
+    RELAY_SPLITS,
+    WARP_THREADS,
+    KernelSpec,
+    Plan,
+    Step,
+)
+from cute_vsum.plan.tiles import Magnitudes
 from cute_vsum.plan.tuning import Card
 
 NARROW_INDEX_BITS = 30  # more outputs or terms than this are counted in 64 bits
 
 
 class StridedClass(NamedTuple):
-    """All that a plan depends on. `tiles.Sizes` explains the fields."""
+    """All that a plan depends on. `tiles.Magnitudes` explains the fields."""
 
     is_columns: bool
     items: int
@@ -26,9 +34,9 @@ class StridedClass(NamedTuple):
     log_count: int
 
     @property
-    def sizes(self) -> Sizes:
+    def sizes(self) -> Magnitudes:
         run, outputs, length = 2**self.log_run, 2**self.log_outputs, 2**self.log_count
-        return Sizes(self.is_columns, self.items, run, outputs, length, self.has_one_run)
+        return Magnitudes(self.is_columns, self.items, run, outputs, length, self.has_one_run)
 
 
 def plan_strided(spec: KernelSpec, kind: StridedClass, card: Card) -> Plan:
@@ -84,7 +92,7 @@ def _step(spec: KernelSpec, kind: StridedClass, card: Card) -> Step:
             RELAY_SPLITS if spec.fallback else deal.splits,
         ),
         most_blocks=deal.blocks,
-        log_adders=min(max(deal.members // spec.width, 1), tiles.WARP_THREADS).bit_length() - 1,
+        log_adders=min(max(deal.members // spec.width, 1), WARP_THREADS).bit_length() - 1,
         partial_words=0,
         repairers=tuning.resident_blocks(spec, card) * card.multiprocessors if is_repair else 0,
     )

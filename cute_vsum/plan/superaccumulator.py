@@ -7,7 +7,8 @@ from typing import Any, Final
 from cute_vsum.ir import Factor, Product
 from cute_vsum.ir.dtypes import Type
 
-LIMB_BITS: Final = 32
+LOG_LIMB_BITS: Final = 5
+LIMB_BITS: Final = 2**LOG_LIMB_BITS
 # Four bits below float64's smallest, so that every other float32 bin starts on a limb.
 LOWEST_EXPONENT: Final = -1078
 LIMB_COUNT: Final = 68

@@ -24,7 +24,7 @@ REPAIR_SPREAD = 4  # times as many splits, since few of a repair's tiles have wo
 SUMMARY_BATCHES = 4  # that a member makes in a row; fitted on an NVIDIA H200
 
 
-class Sizes(NamedTuple):
+class Magnitudes(NamedTuple):
     """The largest sum of a class. The *run* is the input's fastest axis. All are powers of two."""
 
     is_columns: bool  # the run is kept
@@ -50,7 +50,7 @@ class Deal(NamedTuple):
     blocks: int = MAX_BLOCKS  # at most, from splitting
 
 
-def deal(spec: KernelSpec, sizes: Sizes, threads: int, card: Card) -> Deal:
+def deal(spec: KernelSpec, sizes: Magnitudes, threads: int, card: Card) -> Deal:
     return (_deal_columns if sizes.is_columns else _deal_rows)(spec, sizes, threads, card)
 
 
@@ -69,7 +69,7 @@ def min_blocks(spec: KernelSpec) -> int:
     return 3 if is_tight else 4
 
 
-def _deal_rows(spec: KernelSpec, sizes: Sizes, threads: int, card: Card) -> Deal:
+def _deal_rows(spec: KernelSpec, sizes: Magnitudes, threads: int, card: Card) -> Deal:
     """For batch invariance, the deal for a row of one run follows from its length alone."""
     widest = max(spec.value_bytes)
     is_full = sizes.items * widest >= VECTOR_BYTES
@@ -104,7 +104,7 @@ def _deal_rows(spec: KernelSpec, sizes: Sizes, threads: int, card: Card) -> Deal
     return Deal(False, items, loads, threads // members, members)
 
 
-def _deal_columns(spec: KernelSpec, sizes: Sizes, threads: int, card: Card) -> Deal:
+def _deal_columns(spec: KernelSpec, sizes: Magnitudes, threads: int, card: Card) -> Deal:
     size, is_small = spec.operand_bytes[0], sizes.terms <= SMALL_TERMS
     items = _column_items(spec, sizes)
     if sizes.length == 1 and not spec.problem.is_light:  # padding would be computed too
@@ -142,7 +142,7 @@ def _deal_columns(spec: KernelSpec, sizes: Sizes, threads: int, card: Card) -> D
     return Deal(True, items, loads, threads // members, members, 1, splits, blocks)
 
 
-def _column_items(spec: KernelSpec, sizes: Sizes) -> int:
+def _column_items(spec: KernelSpec, sizes: Magnitudes) -> int:
     is_short = sizes.length <= SHORT_COUNT
     if spec.has_cells or (spec.fallback and sizes.length > SCALAR_LOADS):  # too large to hold several
         return 1

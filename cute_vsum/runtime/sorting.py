@@ -12,6 +12,7 @@ from torch import Tensor
 
 from cute_vsum import launcher
 from cute_vsum.device import streams
+from cute_vsum.device.allocator import allocator_for
 from cute_vsum.plan.groups import Labels
 from cute_vsum.plan.sort import MOST_SORTED, can_sort, row_bits
 from cute_vsum.runtime import memory
@@ -65,7 +66,7 @@ class Sorter:
     def _new_to_keep(self, index: Tensor, address: int, carried: int) -> Kept:
         if not self._on_gpu:
             return _packed(index, self._request), index.clone()
-        copy = launcher.allocator_for(self._device)((self._request.rows,), (1,), torch.int32)
+        copy = allocator_for(self._device)((self._request.rows,), (1,), torch.int32)
         return self._on_gpu.run(address, carried, copy.data_ptr()), copy
 
 

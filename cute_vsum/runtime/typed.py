@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from cute_vsum.cpu import CpuGroupsLauncher, CpuLauncher, Summation
+from cute_vsum.device.allocator import allocator_for
 from cute_vsum.device.card import card_of
 from cute_vsum.ir import Grouped, Listed, Problem, Reduction, lower, resolved
-from cute_vsum.launcher import GroupsLauncher, Launcher, allocator_for
+from cute_vsum.launcher import GroupsLauncher, Launcher
 from cute_vsum.plan.accumulators import Accumulator, choose_accumulator, most_short_terms
 from cute_vsum.plan.groups import GroupPlanner
 from cute_vsum.plan.planner import Planner

@@ -83,14 +83,14 @@ def test_group_families(launches, name):
     entries = len(x) if spec.is_sparse else family.size
     assert (given.sizes.groups, prod(axis[0] for axis in given.axes)) == (entries, x.numel())
     if spec.mapping == "scatter":
-        assert (given.sizes.labels, given.sizes.label_stride) == (labels.data_ptr(), 2)
+        assert (given.buffers.labels, given.sizes.label_stride) == (labels.data_ptr(), 2)
     elif spec.mapping == "segments":
-        assert (given.sizes.offsets, given.sizes.offset_stride) == (labels.data_ptr(), 2)
-        assert given.sizes.order == 0
+        assert (given.buffers.offsets, given.sizes.offset_stride) == (labels.data_ptr(), 2)
+        assert given.buffers.order == 0
     else:
         sorts = [own for spec, own in launches if spec.mapping == "sort"]
-        assert {(own.data.operands, own.data.out, own.sizes.offsets) for own in sorts} == {
-            ((labels.data_ptr(),), given.sizes.order, given.sizes.offsets)
+        assert {(own.data.operands, own.data.out, own.buffers.offsets) for own in sorts} == {
+            ((labels.data_ptr(),), given.buffers.order, given.buffers.offsets)
         }
         assert {(own.sizes.label_stride, own.sizes.rows, own.sizes.groups) for own in sorts} == {
             (2, len(x), family.size)

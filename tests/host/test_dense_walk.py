@@ -40,7 +40,13 @@ def test_every_element_is_read_once(dense, dtype, workers, offset, length):
     ((spec, tile, _),) = plan_of(meta(length, dtype)).steps
     start = 4096 + offset * dtype.itemsize
     given = Arguments(
-        tile._replace(most_workers=workers), 0, 0, Data((start,), 0, (), (), (), ()), SpanSizes(length), ()
+        tile._replace(most_workers=workers),
+        0,
+        0,
+        Data((start,), 0, (), (), (), ()),
+        (),
+        SpanSizes(length),
+        (),
     )
     grid, span, _ = dense.describe_span(spec, given)
     seen = Counter()

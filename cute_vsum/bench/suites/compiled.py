@@ -1,6 +1,6 @@
 """The gather inside the sum, and whole models under our backend, beside Inductor."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -18,12 +18,18 @@ from cute_vsum.bench.suites import models
 from cute_vsum.bench.suites.models import Model, StepRace
 
 GRAPHS = (2**21, 128, 2**17), (2**24, 64, 2**20), (2**20, 256, 2**14)  # edges, width and nodes
+# Adding self loops would break a compiled graph.
+OPTIONS: dict[str, Any] = {
+    "GraphSAGE": {},
+    "GCN": {"add_self_loops": False},
+    "GAT": {"add_self_loops": False, "heads": 4},
+}
 MODELS = {
     **{
         name + " with hubs" * has_hubs: Model(
-            "torch_geometric", partial(networks.graph_network, name, has_hubs), True
+            "torch_geometric", partial(networks.graph_network, name, has_hubs=has_hubs, **options), True
         )
-        for name in ("GraphSAGE", "GCN", "GAT")
+        for name, options in OPTIONS.items()
         for has_hubs in (False, True)
     },
     **{f"small {name}": models.SMALL_MODELS[name] for name in ("GCN", "GIN")},
@@ -74,11 +80,6 @@ def _gather_race(name: str, x: Tensor, sources: Tensor, targets: Tensor) -> Race
 
 def _model_race(name: str, model: Model, network: Network) -> Race:
     parameters = list(network.module.parameters())
-
-    def step(loss: Callable[[], Tensor]) -> Tensor:
-        gradients = torch.autograd.grad(found := loss(), parameters)
-        return torch.stack([found.detach(), gradients[0].norm()])
-
     race = StepRace(name, parameters, ("wall",), weighs_memory=parameters[0].is_cuda)
     ways: dict[str, tuple[Any, models.Context]] = {
         OURS: (inductor.backend, nullcontext),
@@ -86,13 +87,13 @@ def _model_race(name: str, model: Model, network: Network) -> Race:
     }
     ways |= {"deterministic": ("inductor", models.deterministic)} if model.is_repeatable else {}
     torch.compiler.reset()
-    plain = step(network.loss).double()
+    plain = network.forward_and_backward().double()
     for contender, (compiler, context) in ways.items():
         loss = torch.compile(network.loss, backend=compiler, disable=not parameters[0].is_cuda)
-        race.contexts[contender] = context
+        own, race.contexts[contender] = network._replace(loss=loss), context
         with context():  # a compiled dropout draws other numbers
             slack = models.TOLERANCE * (1 if model.is_repeatable else 10) * plain
-            race.enter({contender: partial(step, loss)}, Expected(plain, slack))
+            race.enter({contender: own.forward_and_backward}, Expected(plain, slack))
         if contender == OURS and model.is_repeatable:
-            models.check_same_bits(name, network._replace(loss=loss), context)
+            models.check_same_bits(name, own, context)
     return race

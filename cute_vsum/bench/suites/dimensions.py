@@ -57,7 +57,7 @@ def hostile(setting: Setting) -> Iterator[Race]:
 
 
 def undecided(setting: Setting) -> Iterator[Race]:
-    """Normal values, and the same with 0.5% and with all of the outputs made too hard for bounds."""
+    """Exact sums of normal values, and with 0.5% and with all of the outputs made too hard for bounds."""
     count = setting.scaled(2**24)
     for name, length in product(("float32", "bfloat16"), (8, 128, 4096)):
         rows = data.typical(count, DTYPES[name], setting.device).view(-1, length)
@@ -66,14 +66,14 @@ def undecided(setting: Setting) -> Iterator[Race]:
         for dim, given in ((1, inputs), (0, columns)):
             race = Race(f"{name} {tuple(given[OURS].shape)} dim={dim}", [rows], ("clean",))
             for share, x in given.items():
-                race.enter({share: ours(x, dim=dim)}, expect(x, dim))
+                race.enter({share: ours(x, dim=dim, precision="exact")}, expect(x, dim))
             yield race
         if length == 8:
             race = Race(f"{name} groups of 8 x 128", [rows], ("clean",))
             by = Groups.from_offsets(torch.arange(0, count // 128 + 1, 8, device=setting.device))
             for share, own in inputs.items():
                 x = own.view(-1, 128, 8).mT.contiguous()
-                race.enter({share: ours(x.view(-1, 128), by=by)}, expect(x, 1))
+                race.enter({share: ours(x.view(-1, 128), by=by, precision="exact")}, expect(x, 1))
             yield race
 
 

@@ -28,17 +28,18 @@ class Model(NamedTuple):
     is_repeatable: bool  # attention's backward has atomics of its own
 
 
+GRAPH_SAGE = partial(networks.graph_network, "GraphSAGE")
 MODELS = {
-    "GraphSAGE": Model("torch_geometric", networks.graph_sage, True),
-    "GraphSAGE with hubs": Model("torch_geometric", partial(networks.graph_sage, has_hubs=True), True),
-    "GraphSAGE, new edges": Model("torch_geometric", partial(networks.graph_sage, is_redrawn=True), True),
+    "GraphSAGE": Model("torch_geometric", GRAPH_SAGE, True),
+    "GraphSAGE with hubs": Model("torch_geometric", partial(GRAPH_SAGE, has_hubs=True), True),
+    "GraphSAGE, new edges": Model("torch_geometric", partial(GRAPH_SAGE, is_redrawn=True), True),
     "message passing": Model("torch", networks.message_passing, True),
     "segmentation": Model("torch", networks.segmentation, True),
     "GPT-2 small": Model("transformers", networks.gpt2, False),
     "mixture of experts": Model("transformers", networks.mixture_of_experts, False),
 }
 SMALL_MODELS = {
-    "GCN": Model("torch_geometric", networks.gcn, True),
+    "GCN": Model("torch_geometric", partial(networks.graph_network, "GCN", size=networks.SMALL_GRAPH), True),
     "GIN": Model("torch_geometric", networks.gin, True),
     "SchNet": Model("torch_geometric", networks.schnet, True),
 }
@@ -106,12 +107,7 @@ def _training_race(name: str, model: Model, network: Network) -> Race:
 
 
 def _small_race(name: str, _: Model, network: Network) -> Race:
-    parameters = list(network.module.parameters())
-
-    def step() -> Tensor:
-        gradients = torch.autograd.grad(loss := network.loss(), parameters)
-        return torch.stack([loss.detach(), gradients[0].norm()])
-
+    parameters, step = list(network.module.parameters()), network.forward_and_backward
     unrepeatable = partial(_switched_on, only="unrepeatable")
     if parameters[0].is_cuda:
         check_same_bits(name, network, unrepeatable)
@@ -159,12 +155,13 @@ def _switched_on(**options: Any) -> Iterator[None]:
 def deterministic() -> Iterator[None]:
     """Torch's deterministic mode at its fastest."""
     settings: Any = torch.utils.deterministic
-    settings.fill_uninitialized_memory = False
+    filled, settings.fill_uninitialized_memory = settings.fill_uninitialized_memory, False
     torch.use_deterministic_algorithms(True)
     try:
         yield
     finally:
         torch.use_deterministic_algorithms(False)
+        settings.fill_uninitialized_memory = filled
 
 
 @contextmanager

@@ -18,7 +18,8 @@ from cute_vsum.ir.summaries import Summary
 from cute_vsum.kernels.accumulate import terms
 from cute_vsum.kernels.load.vectors import Vector
 from cute_vsum.kernels.primitives import elements, functions
-from cute_vsum.kernels.primitives.arithmetic import add_upward, subtract_upward
+from cute_vsum.kernels.primitives.arithmetic import subtract_upward
+from cute_vsum.kernels.primitives.functions import add_upward
 from cute_vsum.plan import accumulators
 from cute_vsum.plan.spec import KernelSpec
 
@@ -129,7 +130,7 @@ class Enclosed:
         return tuple(enclosures.add(functions, Enclosure(*left), Enclosure(*right)))
 
     def bounds(self, running: Sum) -> tuple[Any, ...]:
-        return -functions.add_upward(-running[0], running[2]), functions.add_upward(*running[:2])
+        return -add_upward(-running[0], running[2]), add_upward(*running[:2])
 
 
 class Summarized:

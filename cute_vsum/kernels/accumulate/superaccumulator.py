@@ -23,6 +23,7 @@ from cute_vsum.plan.superaccumulator import (
     BIN_BITS,
     BIN_COUNT,
     LIMB_BITS,
+    LOG_LIMB_BITS,
     LOWEST_BIN_EXPONENT,
     LOWEST_EXPONENT,
     limb_of,
@@ -59,21 +60,21 @@ class Bins:
         cell[0] = (cell[0].bitcast(Float64) + Float64(value)).bitcast(Int64)
         return special  # the top bin does its job
 
-    def settle(self, spec: KernelSpec, cells: cute.Pointer, settled: cute.Pointer, _: Float64) -> Float64:
+    def settle(self, spec: KernelSpec, cells: cute.Pointer, out: cute.Pointer, _: Float64) -> Float64:
         top_bin = cells[(BIN_COUNT - 1) * spec.max_threads].bitcast(Float64)
-        self._to_limbs(spec, cells, settled, abs(top_bin) < Float64(float("inf")))
+        self._to_limbs(spec, cells, out, abs(top_bin) < Float64(float("inf")))
         return top_bin
 
-    def _to_limbs(self, spec: KernelSpec, cells: cute.Pointer, settled: cute.Pointer, is_finite: Any) -> None:
+    def _to_limbs(self, spec: KernelSpec, cells: cute.Pointer, out: cute.Pointer, is_finite: Any) -> None:
         units = [cells[index * spec.max_threads] - Int64(self.origin(index)) for index in range(BIN_COUNT)]
         units[-1] = where(is_finite, units[-1], 0)
         carry = Int64(0)
         for row, (even, odd) in enumerate(zip(units[::2], units[1::2], strict=True)):
             low = carry + even + Int64(Uint32(odd) << BIN_BITS)
-            settled[row * spec.max_threads], carry = limbs.split(low)
+            out[row * spec.max_threads], carry = limbs.split(low)
             carry += odd >> BIN_BITS
         for row in range(BIN_COUNT // 2, len(spec.limbs)):
-            settled[row * spec.max_threads], carry = limbs.split(carry)
+            out[row * spec.max_threads], carry = limbs.split(carry)
 
     def digits(self, spec: KernelSpec, product: Product) -> tuple[Digits, Any]:
         """The lowest bin starts at the last bit that exponent 0 would have."""
@@ -95,10 +96,8 @@ class IntegerBins(Bins):
         cell[0] = cell[0] + units
         return terms.with_special(special, product)
 
-    def settle(
-        self, spec: KernelSpec, cells: cute.Pointer, settled: cute.Pointer, special: Float32
-    ) -> Float32:
-        self._to_limbs(spec, cells, settled, Boolean(True))
+    def settle(self, spec: KernelSpec, cells: cute.Pointer, out: cute.Pointer, special: Float32) -> Float32:
+        self._to_limbs(spec, cells, out, Boolean(True))
         return special
 
 
@@ -122,9 +121,8 @@ class Limbs:
         """With a float64 factor, each product is rounded."""
         is_exact = spec.problem.term.can_be_exact(spec.problem.operands)
         pieces = terms.exact_pieces(product) if is_exact else [terms.rounded(product)]
-        return _digits([_placed(spec, own) for own in pieces]), _scaled_down(product) if is_exact else pieces[
-            0
-        ]
+        special = _scaled_down(product) if is_exact else pieces[0]
+        return _digits([_placed(spec, own) for own in pieces]), special
 
 
 class IntegerLimbs(Limbs):
@@ -176,12 +174,20 @@ def settle(spec: KernelSpec, column: Column) -> Column:
     infinity = FORMS[spec.accumulator].real(float("inf"))
     for channel, special in enumerate(column.specials):
         cells = _channel(spec, column.cells, channel)
-        settled = column.cells + channel * spec.channel_words * spec.max_threads
-        special = FORMS[spec.accumulator].settle(spec, cells, settled, special)
-        flags = settled + len(spec.limbs) * spec.max_threads
+        special = FORMS[spec.accumulator].settle(spec, cells, settled(spec, column.cells, channel), special)
+        flags = flags_of(spec, settled(spec, column.cells, channel))
         flags[0] = 1 - Int64(special < infinity)
         flags[spec.max_threads] = 1 - Int64(special > -infinity)
     return column
+
+
+def settled(spec: KernelSpec, column: cute.Pointer, channel: int) -> cute.Pointer:
+    """Return a channel's first cell in a settled column."""
+    return column + channel * spec.channel_words * spec.max_threads
+
+
+def flags_of(spec: KernelSpec, channel: cute.Pointer) -> cute.Pointer:
+    return channel + len(spec.limbs) * spec.max_threads
 
 
 def make_room(spec: KernelSpec, column: Column) -> None:
@@ -192,7 +198,7 @@ def make_room(spec: KernelSpec, column: Column) -> None:
 
 def add_settled(spec: KernelSpec, column: Column, channel: int, value: Float64) -> None:
     """Add a finite sum of terms to a settled column, in pieces of one digit."""
-    cells = column.cells + channel * spec.channel_words * spec.max_threads
+    cells = settled(spec, column.cells, channel)
     mantissa, position = _mantissa_and_position(value)
     position -= LIMB_BITS * spec.limbs.start
     mantissa >>= Int64(cutlass.min(cutlass.max(-position, 0), 63))  # the bits below the lowest limb are zeros
@@ -200,20 +206,20 @@ def add_settled(spec: KernelSpec, column: Column, channel: int, value: Float64) 
     shift = position & (LIMB_BITS - 1)
     pieces = Int64(Uint32(mantissa) << Uint32(shift)), *limbs.split(mantissa >> Int64(LIMB_BITS - shift))
     for step, piece in enumerate(pieces):
-        cell = cells + ((position >> 5) + step) * spec.max_threads
+        cell = cells + ((position >> LOG_LIMB_BITS) + step) * spec.max_threads
         cell[0] = cell[0] + piece
 
 
 def add_values(spec: KernelSpec, column: Column, outputs: list[list[Any]]) -> Column:
     real = FORMS[spec.accumulator].real
     for channel, value in enumerate(map(real, outputs[0])):
-        cells, infinity = column.cells + channel * spec.channel_words * spec.max_threads, real(float("inf"))
+        cells, infinity = settled(spec, column.cells, channel), real(float("inf"))
         finite = where(abs(value) < infinity, value, 0)
         if real is Float32:
             _deposit(spec, cells, _placed_integers(spec, (Factor(TYPES["float32"], finite),)))
         else:
             add_settled(spec, column, channel, finite)
-        flags = cells + len(spec.limbs) * spec.max_threads
+        flags = flags_of(spec, cells)
         flags[0] = flags[0] + (1 - Int64(value < infinity))
         flags[spec.max_threads] = flags[spec.max_threads] + (1 - Int64(value > -infinity))
     return column
@@ -240,7 +246,7 @@ def _placed_integers(spec: KernelSpec, product: Product) -> list[Placed]:
 
 
 def _in_limbs(spec: KernelSpec, mantissa: Int64, position: Int32, bits: int, may_stray: bool) -> Placed:
-    row, shift = (position >> 5) - spec.limbs.start, position & (LIMB_BITS - 1)
+    row, shift = (position >> LOG_LIMB_BITS) - spec.limbs.start, position & (LIMB_BITS - 1)
     if may_stray:  # zeros and infinities fall outside the rows in use
         row = cutlass.min(cutlass.max(row, 0), len(spec.limbs) - 2)
     if bits + LIMB_BITS - 1 <= 52:

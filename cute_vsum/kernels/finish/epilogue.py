@@ -1,26 +1,21 @@
 """Takes an output's unrounded totals: applies the epilogue, rounds once, and stores."""
 
 from functools import reduce
-from itertools import product
 from operator import or_
 from typing import Any, NamedTuple
 
-import cutlass
 from cutlass import Boolean, Float32, Float64, Int64, Uint64, cute
 
 from cute_vsum.ir import dtypes
 from cute_vsum.ir.dtypes import TYPES
-from cute_vsum.ir.enclosures import DIVISOR_TOLERANCE, Enclosure
-from cute_vsum.kernels.accumulate import registers
+from cute_vsum.ir.enclosures import Enclosure
 from cute_vsum.kernels.finish import repair
 from cute_vsum.kernels.load import vectors
 from cute_vsum.kernels.primitives import functions, memory, rounding
-from cute_vsum.kernels.primitives.arithmetic import where
+from cute_vsum.kernels.primitives.arithmetic import joined, where
 from cute_vsum.kernels.primitives.memory import Words
 from cute_vsum.plan.arguments import Arguments
 from cute_vsum.plan.spec import VECTOR_BYTES, KernelSpec
-
-Bounds = list[tuple[Any, ...]]  # for each channel, its total or two values that it lies between
 
 
 class Target(NamedTuple):
@@ -52,35 +47,11 @@ def count_of(spec: KernelSpec, count: Any) -> Any:
     return Int64(count) if spec.accumulator.avoids_float64 else Float64(count)
 
 
-@cute.jit
-def results_of_bounds(spec: KernelSpec, outputs: list[Bounds], target: Target) -> list[Result]:
-    results = [result_of(spec, [channel[-1] for channel in bounds], target) for bounds in outputs]
-    if cutlass.const_expr(spec.is_bounds):
-        if _any_differ(outputs):  # seldom, as most sums lose no bit
-            results = [_checked(spec, *pair, target) for pair in zip(results, outputs, strict=True)]
-    return results
-
-
 def result_of(spec: KernelSpec, totals: list[Any], target: Target) -> Result:
     """Take each channel's total: a number, or the leading bits of limbs."""
     values, auxiliaries = spec.problem.outcome(functions, totals, Float64(target.count), target.numbers)
     bits = [rounding.result_bits(spec.problem.result_scalar, value, spec.arch) for value in values]
     return Result(bits, auxiliaries, Boolean(False))
-
-
-def _any_differ(outputs: list[Bounds]) -> Boolean:
-    return reduce(or_, (cutlass.not_(low == high) for bounds in outputs for low, high in bounds))
-
-
-def _checked(spec: KernelSpec, result: Result, bounds: Bounds, target: Target) -> Result:
-    """An epilogue is monotonic in a total and in a divisor of one sign, so the corners bound the result."""
-    parts, undecided = spec.problem.parts, _is_doubtful(spec, bounds)
-    *corners, _ = product(zip(*bounds[:parts], strict=True), *bounds[parts:])
-    for totals, *divisor in corners:
-        corner = result_of(spec, [*totals, *divisor], target).bits
-        for own, other in zip(result.bits, corner, strict=True):
-            undecided |= own != other
-    return marked(spec, result._replace(undecided=undecided))
 
 
 def marked(spec: KernelSpec, result: Result) -> Result:
@@ -118,20 +89,8 @@ def peek(spec: KernelSpec, target: Target, output: Int64, present: Boolean) -> W
 
 
 def is_marked(spec: KernelSpec, words: Words) -> Boolean:
-    bits = Uint64(words[0]) if len(words) == 1 else (Uint64(words[1]) << 32) | Uint64(words[0])
+    bits = Uint64(words[0]) if len(words) == 1 else joined(*words)
     return bits == Uint64(_mark(spec))
-
-
-def _is_doubtful(spec: KernelSpec, bounds: Bounds) -> Boolean:
-    """Find what agreeing corners do not show: a NaN that is not the input's, or a vague divisor."""
-    doubtful = Boolean(False)
-    if spec.fallback or registers.form(spec).makes_nan or len(spec.problem.factors) > 1:
-        for low, _ in bounds:
-            doubtful |= low != low
-    if spec.problem.sums_divisor:
-        low, high = bounds[-1]
-        doubtful |= high - low > DIVISOR_TOLERANCE * abs(high)  # so also if it may be zero
-    return doubtful
 
 
 def _mark(spec: KernelSpec) -> Any:

@@ -145,7 +145,7 @@ def _add_lossless(exact: KernelSpec, column: Column, bounds: list[tuple[Any, ...
 
 @cute.jit
 def _take_shared_total(exact: KernelSpec, column: Column, workspace: Int64, place: Place) -> None:
-    words = partials.shared_total(exact, workspace, place)[1]
+    words = partials.shared_total(exact, workspace, place)
     if place.active:
         for row in cutlass.range(place.member, exact.partial_words, place.members, unroll=1):
             cell = column.cells + row * exact.max_threads

@@ -19,7 +19,7 @@ from cute_vsum.kernels.accumulate import registers
 from cute_vsum.kernels.accumulate.registers import Sums
 from cute_vsum.kernels.load.place import Place
 from cute_vsum.kernels.primitives import control, memory
-from cute_vsum.kernels.primitives.arithmetic import where
+from cute_vsum.kernels.primitives.arithmetic import halves, joined, where
 from cute_vsum.plan.spec import FIRST_PARTIAL_WORD, KernelSpec
 
 # In flight in each of a collector's threads.
@@ -61,18 +61,21 @@ def clear_collected(spec: KernelSpec, workspace: Int64, place: Place) -> None:
             _clear(spec, _slot(spec, workspace, place, split))
 
 
-def shared_total(spec: KernelSpec, workspace: Int64, place: Place) -> tuple[cute.Pointer, cute.Pointer]:
-    """Where all splits add into one place: return the tile's ticket and the team's words."""
+def ticket_of(spec: KernelSpec, workspace: Int64, place: Place) -> cute.Pointer:
+    """Where all splits add into one place, a tile has a ticket and then each team's words."""
     words = place.teams * spec.partial_words + 1
-    ticket = memory.pointer(Int64, workspace) + (FIRST_PARTIAL_WORD + place.tile * words)
-    return ticket, ticket + (1 + place.team * spec.partial_words)
+    return memory.pointer(Int64, workspace) + (FIRST_PARTIAL_WORD + place.tile * words)
+
+
+def shared_total(spec: KernelSpec, workspace: Int64, place: Place) -> cute.Pointer:
+    return ticket_of(spec, workspace, place) + (1 + place.team * spec.partial_words)
 
 
 def add_to_shared_total(spec: KernelSpec, sums: Sums, workspace: Int64, place: Place) -> Boolean:
     """Tell whether this was the last split. Only one output may use it."""
     for cell, word in zip(_atomic_cells(spec, workspace, place), sums, strict=True):
         memory.add_atomically(cell, cell.dtype(word))
-    return memory.arrive_last(shared_total(spec, workspace, place)[0], place.splits)
+    return memory.arrive_last(ticket_of(spec, workspace, place), place.splits)
 
 
 def take_shared_total(spec: KernelSpec, workspace: Int64, place: Place) -> Sums:
@@ -82,7 +85,7 @@ def take_shared_total(spec: KernelSpec, workspace: Int64, place: Place) -> Sums:
 def _atomic_cells(spec: KernelSpec, workspace: Int64, place: Place) -> list[cute.Pointer]:
     """Floats meet in float64, because float32 atomics flush subnormals."""
     dtype: Any = Int64 if registers.word_type(spec) is Int64 else Float64
-    words = memory.pointer(dtype, shared_total(spec, workspace, place)[1].toint())
+    words = memory.pointer(dtype, shared_total(spec, workspace, place).toint())
     return [words + channel for channel in range(spec.problem.channels)]
 
 
@@ -121,10 +124,10 @@ def _encode(spec: KernelSpec, sums: Sums) -> list[Int64]:
     if sums[0].dtype is Float64:
         return [word.bitcast(Int64) ^ Int64(SIGN_BIT) for word in sums]  # a sum is never -0.0
     if sums[0].dtype is Float32:
-        halves = [word.bitcast(Uint32) for word in sums]
+        narrow = [word.bitcast(Uint32) for word in sums]
     else:
-        halves = [Uint32(word >> shift) for word in sums for shift in (0, 32)]
-    return [Int64(half) | Int64(READY_BIT) for half in halves]
+        narrow = [half for word in sums for half in halves(word)]
+    return [Int64(word) | Int64(READY_BIT) for word in narrow]
 
 
 def _decode(spec: KernelSpec, words: list[Int64]) -> Sums:
@@ -135,7 +138,7 @@ def _decode(spec: KernelSpec, words: list[Int64]) -> Sums:
         return sums
     if registers.word_type(spec) is Float32:
         return tuple(Uint32(word).bitcast(Float32) for word in words)
-    return tuple((high << 32) | Int64(Uint32(low)) for low, high in zip(words[::2], words[1::2], strict=True))
+    return tuple(Int64(joined(low, high)) for low, high in zip(words[::2], words[1::2], strict=True))
 
 
 def _poll(spec: KernelSpec, slot: cute.Pointer, present: Boolean) -> list[Int64]:

@@ -11,7 +11,7 @@ from cutlass import Boolean, Int32, Uint32, cute
 
 from cute_vsum.kernels.accumulate import registers
 from cute_vsum.kernels.accumulate.registers import State, Sums
-from cute_vsum.kernels.finish import columns, enclosed, epilogue, partials, team
+from cute_vsum.kernels.finish import bounds, columns, enclosed, epilogue, partials, team
 from cute_vsum.kernels.finish.epilogue import Result, Target
 from cute_vsum.kernels.load.place import Place
 from cute_vsum.kernels.load.strided import Views
@@ -45,7 +45,7 @@ def deliver(spec: KernelSpec, sums: Sums, target: Target, place: Place) -> Boole
 def results(spec: KernelSpec, state: State, target: Target) -> list[Result]:
     if spec.accumulator.avoids_float64:
         return [enclosed.result_of(spec, registers.enclosures_of(spec, sums), target) for sums in state]
-    return epilogue.results_of_bounds(spec, [registers.bounds(spec, sums) for sums in state], target)
+    return bounds.results_of(spec, [registers.bounds(spec, sums) for sums in state], target)
 
 
 @cute.jit

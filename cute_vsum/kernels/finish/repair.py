@@ -3,7 +3,7 @@
 from cutlass import Boolean, Int64, cute
 
 from cute_vsum.kernels.primitives import memory
-from cute_vsum.plan.spec import REPAIR_TICKET_WORD, UNDECIDED_WORD
+from cute_vsum.plan.spec import EXIT_TICKET_WORD, UNDECIDED_WORD
 
 
 @cute.jit
@@ -24,5 +24,5 @@ def close(workspace: Int64, is_last_launch: Boolean) -> None:
     header = memory.pointer(Int64, workspace)
     cute.arch.sync_threads()  # every warp must have seen the flag before it is lowered
     if (cute.arch.thread_idx()[0] == 0) & is_last_launch:
-        if memory.arrive_last(header + REPAIR_TICKET_WORD, cute.arch.grid_dim()[0]):
+        if memory.arrive_last(header + EXIT_TICKET_WORD, cute.arch.grid_dim()[0]):
             header[UNDECIDED_WORD] = Int64(0)

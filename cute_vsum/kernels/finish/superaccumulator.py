@@ -18,7 +18,7 @@ from cute_vsum.kernels.load import dense
 from cute_vsum.kernels.load.place import Place
 from cute_vsum.kernels.primitives import control, limbs, memory
 from cute_vsum.kernels.primitives.arithmetic import where
-from cute_vsum.plan.spec import COUNTED_SPLITS, NEXT_CHUNK_WORD, KernelSpec
+from cute_vsum.plan.spec import COUNTED_SPLITS, NEXT_CLAIM_WORD, KernelSpec
 
 LOG_COLUMNS_PER_THREAD = 4  # when a team adds up its columns
 COUNT_BITS = COUNTED_SPLITS.bit_length()
@@ -106,13 +106,13 @@ def _meet(spec: KernelSpec, total: cute.Pointer, workspace: Int64, place: Place)
 @cute.jit
 def _reset_claims(spec: KernelSpec, workspace: Int64, wanted: Boolean) -> None:
     if Boolean(dense.may_claim(spec)) & wanted:
-        memory.pointer(Int64, workspace)[NEXT_CHUNK_WORD] = Int64(0)
+        memory.pointer(Int64, workspace)[NEXT_CLAIM_WORD] = Int64(0)
 
 
 @cute.jit
 def _meet_by_count(spec: KernelSpec, total: cute.Pointer, workspace: Int64, place: Place) -> Boolean:
     """Each word counts the splits that have added to it, so the last split needs no fence and no ticket."""
-    words = partials.shared_total(spec, workspace, place)[1]
+    words = partials.shared_total(spec, workspace, place)
     is_last = place.split == place.splits - 1
     for row in cutlass.range(_own_rows(spec, place), spec.partial_words, place.members, unroll=1):
         if is_last:
@@ -143,7 +143,7 @@ def _meet_by_ticket(spec: KernelSpec, total: cute.Pointer, workspace: Int64, pla
     cute.arch.sync_threads()
     is_last = Boolean(False)
     if place.thread == 0:
-        is_last = memory.arrive_last(partials.shared_total(spec, workspace, place)[0], place.splits)
+        is_last = memory.arrive_last(partials.ticket_of(spec, workspace, place), place.splits)
     is_last = control.block_any(is_last)
     if is_last:
         withdraw(spec, total, workspace, place)
@@ -155,13 +155,13 @@ def deposit(spec: KernelSpec, total: cute.Pointer, workspace: Int64, place: Plac
     for row in cutlass.range(_own_rows(spec, place), spec.partial_words, place.members, unroll=1):
         word = total[row * spec.max_threads]
         if word != 0:
-            memory.add_atomically(partials.shared_total(spec, workspace, place)[1] + row, word)
+            memory.add_atomically(partials.shared_total(spec, workspace, place) + row, word)
 
 
 @cute.jit
 def withdraw(spec: KernelSpec, total: cute.Pointer, workspace: Int64, place: Place) -> None:
     for row in cutlass.range(_own_rows(spec, place), spec.partial_words, place.members, unroll=1):
-        total[row * spec.max_threads] = memory.take(partials.shared_total(spec, workspace, place)[1] + row)
+        total[row * spec.max_threads] = memory.take(partials.shared_total(spec, workspace, place) + row)
     cute.arch.sync_threads()
 
 
@@ -179,6 +179,5 @@ def results(spec: KernelSpec, total: cute.Pointer, target: Target) -> list[Resul
 
 
 def leading_bits(spec: KernelSpec, total: cute.Pointer) -> list[Leading]:
-    stride = spec.channel_words * spec.max_threads
-    channels = (total + channel * stride for channel in range(spec.problem.channels))
+    channels = (superaccumulator.settled(spec, total, channel) for channel in range(spec.problem.channels))
     return [limbs.leading_bits(spec.limbs, cells, spec.max_threads) for cells in channels]

@@ -8,8 +8,8 @@ from cutlass import Float64, Int32, cute
 from cute_vsum.kernels.accumulate import registers
 from cute_vsum.kernels.accumulate.registers import Sums
 from cute_vsum.kernels.load.place import Place
-from cute_vsum.kernels.primitives import arithmetic, memory
-from cute_vsum.plan.spec import WARP_THREADS, KernelSpec
+from cute_vsum.kernels.primitives import functions, memory
+from cute_vsum.plan.spec import LOG_WARP_THREADS, WARP_THREADS, KernelSpec
 
 SHUFFLE_DISTANCES = (16, 8, 4, 2, 1)
 FLOAT64_TENSOR_CORES = (80, 90, 100)
@@ -68,7 +68,7 @@ def _warp_sum(spec: KernelSpec, sums: Sums) -> Sums:
 def _tensor_core_sum(value: Float64, rounding: str) -> Float64:
     """Add a warp's values by two products with a matrix of ones: IEEE sums, sooner than ten shuffles."""
     fours = _matrix_product(ONE, "{$r0}", value, rounding)
-    eight = arithmetic.add_upward(*fours) if rounding else fours[0] + fours[1]
+    eight = functions.add_upward(*fours) if rounding else fours[0] + fours[1]
     return _matrix_product("{$r0}", ONE, eight, rounding)[0]
 
 
@@ -85,13 +85,13 @@ def _matrix_product(left: str, right: str, value: Float64, rounding: str) -> tup
 def _across_warps(spec: KernelSpec, sums: Sums, place: Place) -> Sums:
     """Shared memory: the sums of each warp."""
     cells = memory.shared_array(registers.word_type(spec), len(sums) * WARP_THREADS)
-    warp = place.thread >> 5
+    warp = place.thread >> LOG_WARP_THREADS
     if (place.thread & (WARP_THREADS - 1)) == 0:
         write(cells + warp, WARP_THREADS, sums)
     cute.arch.sync_threads()
     if place.member < WARP_THREADS:
         sums = registers.zero(spec)
-        if place.member < (place.members >> 5):
+        if place.member < (place.members >> LOG_WARP_THREADS):
             sums = read(spec, cells + (warp + place.member), WARP_THREADS)
         cute.arch.sync_warp()
         sums = _warp_sum(spec, sums)

@@ -1,5 +1,6 @@
 """A gather's index that a sort carries along. `plan.sort` says why, and where it lies."""
 
+from functools import partial
 from typing import NamedTuple
 
 import cutlass
@@ -8,7 +9,7 @@ from cutlass import Boolean, Int32, Int64, cute
 from cute_vsum.ir.dtypes import TYPES
 from cute_vsum.kernels.groups import operands
 from cute_vsum.kernels.primitives import memory
-from cute_vsum.plan.arguments import SortSizes
+from cute_vsum.plan.arguments import SortBuffers, SortSizes
 from cute_vsum.plan.sort import DIGITS, carried_start
 from cute_vsum.plan.spec import LINE_BYTES, KernelSpec
 
@@ -23,12 +24,12 @@ class Carried(NamedTuple):
     copy: Int64
 
 
-def describe(spec: KernelSpec, sizes: SortSizes, entries: Int64) -> Carried:
+def describe(spec: KernelSpec, buffers: SortBuffers, sizes: SortSizes, entries: Int64) -> Carried:
     stride = sizes.carried_stride * TYPES[spec.carried or spec.labels].size
-    ordered = sizes.offsets + carried_start(entries)
+    ordered = buffers.offsets + carried_start(entries)
     # In a line of its own, or the comparison could leave old entries in a cache for the sum to find.
     copy = (ordered + 4 * sizes.rows + LINE_BYTES - 1) & -LINE_BYTES
-    return Carried(sizes.carried, stride, Int32(sizes.rows), ordered, copy)
+    return Carried(buffers.carried, stride, Int32(sizes.rows), ordered, copy)
 
 
 def differs(spec: KernelSpec, index: Carried, rows: list[Int32]) -> Boolean:
@@ -67,8 +68,8 @@ def _rows_from(spec: KernelSpec, first: Int32) -> list[Int32]:
 
 
 def _entries(spec: KernelSpec, index: Carried, rows: list[Int32]) -> list[Int32]:
-    own = spec._replace(labels=str(spec.carried))
-    entries = [operands.load_label(own, index.address, index.stride, row, row < index.rows) for row in rows]
+    load = partial(operands.load_label, str(spec.carried), index.address, index.stride)
+    entries = [load(row, row < index.rows) for row in rows]
     return [Int32(cutlass.min(cutlass.max(entry, -MOST), MOST)) for entry in entries]
 
 

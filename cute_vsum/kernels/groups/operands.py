@@ -8,8 +8,8 @@ from cute_vsum.ir.dtypes import TYPES
 from cute_vsum.kernels.load import axes, gathers, vectors
 from cute_vsum.kernels.load.axes import Axes
 from cute_vsum.kernels.load.vectors import Addresses, Vector
-from cute_vsum.kernels.primitives import elements, memory
-from cute_vsum.kernels.primitives.arithmetic import where
+from cute_vsum.kernels.primitives import memory
+from cute_vsum.kernels.primitives.arithmetic import joined, where
 from cute_vsum.plan.arguments import Arguments
 from cute_vsum.plan.spec import KernelSpec
 
@@ -61,16 +61,17 @@ def read(spec: KernelSpec, operands: Operands, spot: gathers.Spot) -> Vector:
     )
 
 
-def load_label(spec: KernelSpec, labels: Int64, stride: Int64, position: Any, present: Boolean) -> Any:
+def load_label(
+    dtype: str, labels: Int64, stride: Int64, position: Any, present: Boolean, streaming: bool = False
+) -> Any:
     (offset,) = axes.times(position, (stride,))
-    words = memory.load_words(labels + offset, TYPES[spec.labels].size, present, spec.mapping == "scatter")
-    return elements.decode(spec.labels, words, 1, spec.arch)[0]
+    words = memory.load_words(labels + offset, TYPES[dtype].size, present, streaming)
+    return Int32(*words) if dtype == "int32" else Int64(joined(*words))
 
 
 def load_word(words: Int64, position: Any, present: Boolean) -> Int64:
     """Load one of a sort's words."""
-    halves = memory.load_words(words + 8 * Int64(position), 8, present, False)
-    return elements.decode("int64", halves, 1, 0)[0]
+    return Int64(joined(*memory.load_words(words + 8 * Int64(position), 8, present, False)))
 
 
 def load_int32(array: Int64, position: Any, present: Boolean) -> Int32:

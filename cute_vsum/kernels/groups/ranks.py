@@ -7,7 +7,7 @@ from cutlass import Int32, Int64, Uint32, cute
 from cute_vsum.kernels.primitives import memory
 from cute_vsum.kernels.primitives.arithmetic import where
 from cute_vsum.plan.sort import DIGIT_BITS, DIGITS
-from cute_vsum.plan.spec import WARP_THREADS, KernelSpec
+from cute_vsum.plan.spec import LOG_WARP_THREADS, WARP_THREADS, KernelSpec
 
 WARPS = DIGITS // WARP_THREADS
 
@@ -38,13 +38,13 @@ def digit_of(word: Int64, digit: Digit) -> Int32:
     return Int32(word >> Int64(digit.shift)) & digit.mask
 
 
-def sort_tile(spec: KernelSpec, stage: Stage, digit: Digit, words: list[Int64], position: Int32) -> Int32:
+def sort_tile(stage: Stage, digit: Digit, words: list[Int64], position: Int32) -> Int32:
     """Fill `stage.words` and `stage.shifts`. Each warp holds the next words, lane by lane and load by load.
 
     `position` is where this tile's words with the thread's digit go. Return it for the next tile.
     """
     thread = cute.arch.thread_idx()[0]
-    own = stage.counts + (thread >> 5) * DIGITS
+    own = stage.counts + (thread >> LOG_WARP_THREADS) * DIGITS
     for first in range(0, DIGITS, WARP_THREADS):
         own[first + (thread & (WARP_THREADS - 1))] = Int32(0)
     cute.arch.sync_warp()
@@ -69,7 +69,11 @@ def sort_tile(spec: KernelSpec, stage: Stage, digit: Digit, words: list[Int64], 
 def exclusive_sum(stage: Stage, value: Int32) -> Int32:
     """Add the values of all threads before this one. A barrier must come between two calls."""
     thread = cute.arch.thread_idx()[0]
-    lane, warp, inclusive = thread & (WARP_THREADS - 1), thread >> 5, _inclusive_sum_in_warp(value)
+    lane, warp, inclusive = (
+        thread & (WARP_THREADS - 1),
+        thread >> LOG_WARP_THREADS,
+        _inclusive_sum_in_warp(value),
+    )
     memory.store_if(lane == WARP_THREADS - 1, stage.subtotals + warp, inclusive)
     cute.arch.sync_threads()
     earlier = _inclusive_sum_in_warp(where(lane < warp, stage.subtotals[lane & (WARPS - 1)], 0))

@@ -1,5 +1,6 @@
 """Sums by index with no sort: kernels zero a table, add every term into it, and round it."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import cutlass
@@ -126,27 +127,43 @@ def round_table_kernel(spec: Constexpr[KernelSpec], job: Scatter, target: Target
 def _describe(spec: KernelSpec, given: Arguments) -> tuple[Scatter, Int64]:
     """Also return the number of rows."""
     sizes = given.sizes
-    described, rows = operands.describe(spec, given, sizes.labels, sizes.label_stride)
+    described, rows = operands.describe(spec, given, given.buffers.labels, sizes.label_stride)
     width = cutlass.max(Int64(described.vectors), 1)
     tiles = ceil_div(width, spec.max_threads)
     lanes = ceil_div(width, tiles)
     slots = spec.max_threads // lanes
     splits = cutlass.max(cutlass.min(ceil_div(rows, slots * spec.loads), given.tile.blocks // tiles), 1)
-    spare_planes = Int32(rows > planes(spec).rows) * SPARE_PLANES
-    window = Int32(sizes.first_plane), Int32(sizes.end_plane)
     totals = Table(
-        sizes.table, Int32(sizes.outputs), spare_planes, *window, Int32(sizes.name_words), Boolean(False)
+        address=given.buffers.table,
+        pitch=Int32(sizes.outputs),
+        # Limbs too carry into the planes above, as far as they have any.
+        spare_planes=Int32(rows > planes(spec).rows) * SPARE_PLANES,
+        first_plane=Int32(sizes.first_plane),
+        end_plane=Int32(sizes.end_plane),
+        name_words=Int32(sizes.name_words),
+        is_second_round=Boolean(False),
     )
-    deal = divisor_of(sizes.padded_width), divisor_of(lanes), divisor_of(tiles), Int32(slots), Int32(splits)
-    return Scatter(described, sizes.groups, totals, sizes.first_output, *deal), rows
+    job = Scatter(
+        described,
+        groups=sizes.groups,
+        totals=totals,
+        first_output=sizes.first_output,
+        padded_width=divisor_of(sizes.padded_width),
+        lanes=divisor_of(lanes),
+        tiles=divisor_of(tiles),
+        slots=Int32(slots),
+        splits=Int32(splits),
+    )
+    return job, rows
 
 
 def _read_batch(
     spec: KernelSpec, job: Scatter, addresses: Addresses, column: Any, first: Int64, end: Int64
 ) -> list[tuple[Int64, Vector]]:
     """Return each row's group, which is negative past the end, and its vector."""
-    given, rows = job.operands, [first + Int64(load * job.slots) for load in range(spec.loads)]
-    labels = [operands.load_label(spec, given.labels, given.label_stride, row, row < end) for row in rows]
+    given, rows = job.operands, [first + Int64(turn * job.slots) for turn in range(spec.loads)]
+    load = partial(operands.load_label, spec.labels, given.labels, given.label_stride, streaming=True)
+    labels = [load(row, row < end) for row in rows]
     places = [axes.plus(addresses, axes.times(row, given.row_strides)) for row in rows]
     present = [(row < end) & (column < given.vectors) for row in rows]
     spots = gathers.followed(spec, given.gathers, list(zip(places, present, strict=True)))
@@ -182,7 +199,7 @@ def _totals(spec: KernelSpec, totals: Table, own: Int32, target: Target, place: 
         return [table.read_integer(spec, totals, own) for own in outputs]
     cells = superaccumulator.allocate(spec) + cute.arch.thread_idx()[0]
     for channel, output in enumerate(outputs):
-        table.read_limbs(spec, totals, output, cells + channel * spec.channel_words * spec.max_threads)
+        table.read_limbs(spec, totals, output, superaccumulator.settled(spec, cells, channel))
     if spec.problem.has_initial:
         initial.added(spec, superaccumulator.Column(cells, ()), target, place)
     return finish_superaccumulator.leading_bits(spec, cells)

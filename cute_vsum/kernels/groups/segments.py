@@ -28,8 +28,7 @@ from cute_vsum.kernels.start import start
 from cute_vsum.plan.arguments import Arguments
 from cute_vsum.plan.grids import ceil_div
 from cute_vsum.plan.groups import BAD_INDEX, BAD_OFFSETS
-from cute_vsum.plan.segments import LOG_WARP_THREADS
-from cute_vsum.plan.spec import WARP_THREADS, KernelSpec
+from cute_vsum.plan.spec import LOG_WARP_THREADS, WARP_THREADS, KernelSpec
 
 # An upper level of so few nodes is not worth its launch in a repair, which seldom has work.
 FEW_REPAIR_NODES = 7
@@ -100,14 +99,28 @@ def groups_kernel(spec: Constexpr[KernelSpec], tree: Tree, deal: Deal, target: T
 
 
 def _describe(spec: KernelSpec, given: Arguments) -> tuple[Tree, Deal]:
-    sizes = given.sizes
-    described, rows = operands.describe(spec, given, sizes.offsets, sizes.offset_stride)
-    index, tile = axes.index_type(spec), given.tile
-    tiles = divisor_of(ceil_div(Int64(described.vectors), Int64(1) << tile.log_lanes))
-    levels = Int32(0), Int32(tile.log_leaf), Int32(tile.log_fan)
-    tree = Tree(described, index(rows), sizes.order, Int32(sizes.row_bits), sizes.marks, sizes.nodes, *levels)
-    team = Int32(tile.log_lanes), Int32(tile.log_members), Int32(tile.short_rows)
-    return tree, Deal(index(sizes.groups), index(0), tiles, *team, sizes.follows_sort != 0)
+    buffers, sizes, tile, index = given.buffers, given.sizes, given.tile, axes.index_type(spec)
+    described, rows = operands.describe(spec, given, buffers.offsets, sizes.offset_stride)
+    tree = Tree(
+        described,
+        rows=index(rows),
+        order=buffers.order,
+        row_bits=Int32(sizes.row_bits),
+        marks=buffers.marks,
+        nodes=buffers.nodes,
+        levels=Int32(0),
+        log_leaf=Int32(tile.log_leaf),
+        log_fan=Int32(tile.log_fan),
+    )
+    return tree, Deal(
+        groups=index(sizes.groups),
+        tasks=index(0),
+        tiles=divisor_of(ceil_div(Int64(described.vectors), Int64(1) << tile.log_lanes)),
+        log_lanes=Int32(tile.log_lanes),
+        log_members=Int32(tile.log_members),
+        short_rows=Int32(tile.short_rows),
+        follows_sort=sizes.follows_sort != 0,
+    )
 
 
 def _launch(
@@ -154,12 +167,14 @@ def _sum_node(spec: KernelSpec, tree: Tree, deal: Deal, level: Level, task: Any)
         team, exists, _ = _team(tree, deal, tile, LOG_WARP_THREADS - deal.log_lanes)
         state = stretch.team_total(spec, tree, team, begin, where(exists, end, begin))
         if exists & (team.member == 0):
-            words = stretch.node_words(spec, tree, level.first_node + Int64(node), team.column)
+            words = stretch.node_pointer(spec, tree, level.first_node + Int64(node), team.column)
             accumulation(spec).store_node(spec, state, words, Int64(tree.operands.vectors))
 
 
 def _offset(spec: KernelSpec, tree: Tree, group: Any) -> Any:
-    return operands.load_label(spec, tree.operands.labels, tree.operands.label_stride, group, Boolean(True))
+    return operands.load_label(
+        spec.labels, tree.operands.labels, tree.operands.label_stride, group, Boolean(True)
+    )
 
 
 def _team(tree: Tree, deal: Deal, tile: Any, log_members: Int32) -> tuple[Team, Boolean, Int64]:

@@ -5,6 +5,7 @@ finds the offsets and orders what is carried. A sort that was kept is first comp
 launch then returns at once unless they differ.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import cutlass
@@ -12,10 +13,10 @@ from cutlass import Boolean, Constexpr, Int32, Int64, cute
 
 from cute_vsum.ir.dtypes import TYPES
 from cute_vsum.kernels.finish import repair
-from cute_vsum.kernels.groups import carried, operands, ranks
+from cute_vsum.kernels.groups import carried, operands, ranks, tasks
 from cute_vsum.kernels.groups.carried import Carried
 from cute_vsum.kernels.groups.ranks import Digit, Stage
-from cute_vsum.kernels.primitives import control, memory, tasks
+from cute_vsum.kernels.primitives import control, memory
 from cute_vsum.kernels.primitives.arithmetic import where
 from cute_vsum.kernels.start import start
 from cute_vsum.plan.arguments import Arguments
@@ -39,7 +40,7 @@ class Index(NamedTuple):
 class Sort(NamedTuple):
     source: Index
     words: Int64
-    scratch: Int64
+    alternate: Int64
     offsets: Int64
     workspace: Int64  # holds each pass's counts for each run
     entries: Int32  # of the offsets, before the last
@@ -55,19 +56,12 @@ class Sort(NamedTuple):
 
 @cute.jit
 def launch_sort(spec: KernelSpec, given: Arguments) -> None:
-    job, was_kept = _describe(spec, given), given.sizes.was_kept != 0
+    job, was_kept = _describe(spec, given), given.buffers.was_kept != 0
     if was_kept:
         blocks = cutlass.max(ceil_div(job.source.rows, COMPARE_THREADS * COMPARE_LOADS), 1)
         start(spec, compare_kernel, (job.source, job.workspace), blocks, COMPARE_THREADS, given.stream)
-    start(
-        spec,
-        sort_kernel,
-        (job, was_kept),
-        cutlass.max(job.shares, job.searches),
-        DIGITS,
-        given.stream,
-        was_kept,
-    )
+    sorters = cutlass.max(job.shares, job.searches)
+    start(spec, sort_kernel, (job, was_kept), sorters, DIGITS, given.stream, dependent=was_kept)
 
 
 @cute.kernel
@@ -105,23 +99,33 @@ def sort_kernel(spec: Constexpr[KernelSpec], job: Sort, was_kept: Boolean) -> No
 
 
 def _describe(spec: KernelSpec, given: Arguments) -> Sort:
-    sizes, most_blocks = given.sizes, given.tile.blocks
+    buffers, sizes, most_blocks = given.buffers, given.sizes, given.tile.blocks
     stride = sizes.label_stride * TYPES[spec.labels].size
     passes, tiles = ceil_div(sizes.key_bits, DIGIT_BITS), ceil_div(sizes.rows + 1, DIGITS * spec.loads)
     share_tiles, entries = ceil_div(tiles, most_blocks), where(sizes.is_sparse != 0, sizes.rows, sizes.groups)
-    own = carried.describe(spec, sizes, entries)
-    index = Index(given.data.operands[0], stride, Int32(sizes.rows), sizes.groups, sizes.copy, own)
-    bits = sizes.row_bits, ceil_div(sizes.key_bits, passes), passes
-    shares = ceil_div(tiles, share_tiles), share_tiles * (DIGITS * spec.loads)
-    searches = cutlass.min(ceil_div(entries + 1, DIGITS), most_blocks)
-    searches = cutlass.max(searches, shares[0]) if spec.carried else searches
-    arrays = given.data.out, sizes.scratch, sizes.offsets, given.workspace
-    counts = map(Int32, (*bits, *shares, searches, sizes.first_span))
-    return Sort(index, *arrays, Int32(entries), sizes.is_sparse != 0, *counts)
+    shares, searches = ceil_div(tiles, share_tiles), cutlass.min(ceil_div(entries + 1, DIGITS), most_blocks)
+    own = carried.describe(spec, buffers, sizes, entries)
+    return Sort(
+        source=Index(given.data.operands[0], stride, Int32(sizes.rows), sizes.groups, buffers.copy, own),
+        words=given.data.out,
+        alternate=buffers.alternate,
+        offsets=buffers.offsets,
+        workspace=given.workspace,
+        entries=Int32(entries),
+        is_sparse=sizes.is_sparse != 0,
+        row_bits=Int32(sizes.row_bits),
+        digit_bits=Int32(ceil_div(sizes.key_bits, passes)),
+        passes=Int32(passes),
+        shares=Int32(shares),
+        share_rows=Int32(share_tiles * (DIGITS * spec.loads)),
+        searches=Int32(cutlass.max(searches, shares) if spec.carried else searches),
+        first_span=Int32(sizes.first_span),
+    )
 
 
 def _keys_of(spec: KernelSpec, index: Index, rows: list[Int32]) -> list[Int64]:
-    labels = [operands.load_label(spec, index.address, index.stride, row, row < index.rows) for row in rows]
+    load = partial(operands.load_label, spec.labels, index.address, index.stride)
+    labels = [load(row, row < index.rows) for row in rows]
     cute.arch.sync_warp()  # as in `vectors.add_batch`
     named = (operands.group_of(spec, Int64(label), index.groups) for label in labels)
     return [cutlass.min(cutlass.max(group, -1), index.groups) + 1 for group in named]
@@ -137,7 +141,7 @@ def _differs(spec: KernelSpec, index: Index, rows: list[Int32]) -> Boolean:
 
 def _before_pass(job: Sort, turn: Int32) -> Int64:
     """The words go to and fro, and end in their own array."""
-    return where((job.passes - turn) & 1 == 0, job.words, job.scratch)
+    return where((job.passes - turn) & 1 == 0, job.words, job.alternate)
 
 
 def _digit(job: Sort, turn: Int32) -> Digit:
@@ -145,7 +149,7 @@ def _digit(job: Sort, turn: Int32) -> Digit:
 
 
 def _share_counts(job: Sort) -> Int64:
-    return job.scratch + 8 * Int64(job.source.rows)
+    return job.alternate + 8 * Int64(job.source.rows)
 
 
 def _run_counts(job: Sort, turn: Int32) -> Int64:
@@ -231,7 +235,7 @@ def _place_tile(
     places = [own + load * WARP_THREADS for load in range(spec.loads)]
     words = [operands.load_word(_before_pass(job, turn), first + place, place < left) for place in places]
     words = [where(place < left, word, -1) for place, word in zip(places, words, strict=True)]  # to go last
-    position = ranks.sort_tile(spec, stage, digit, words, position)
+    position = ranks.sort_tile(stage, digit, words, position)
     target = memory.pointer(Int64, _before_pass(job, turn + 1))
     for place in (thread + load * DIGITS for load in range(spec.loads)):
         word = stage.words[place]

@@ -77,7 +77,7 @@ def at_node(spec: KernelSpec, tree: Tree, node: Int64) -> Tree:
     return tree._replace(nodes=tree.nodes + node * (Int64(tree.operands.vectors) * (8 * spec.node_words)))
 
 
-def node_words(spec: KernelSpec, tree: Tree, node: Any, column: Any) -> cute.Pointer:
+def node_pointer(spec: KernelSpec, tree: Tree, node: Any, column: Any) -> cute.Pointer:
     """Return a node's first word. Each word has the columns side by side."""
     return memory.pointer(Int64, at_node(spec, tree, Int64(node)).nodes) + Int64(column)
 
@@ -199,7 +199,7 @@ def _sorted_row(spec: KernelSpec, tree: Tree, word: Int64, present: Boolean) -> 
 @cute.jit
 def _add_nodes(spec: KernelSpec, state: Any, tree: Tree, team: Team, first: Any, count: Int32) -> Any:
     pitch = Int64(tree.operands.vectors)
-    words, left = node_words(spec, tree, first + first.dtype(team.member), team.column), count - team.member
+    words, left = node_pointer(spec, tree, first + first.dtype(team.member), team.column), count - team.member
     step = Int64(team.members * spec.node_words) * pitch
     while cute.arch.vote_any_sync(left > 0):
         slots = [(words + step * node, node * team.members < left) for node in range(nodes.batch_size(spec))]

@@ -15,10 +15,10 @@ from cute_vsum.ir import Product
 from cute_vsum.kernels.accumulate import superaccumulator
 from cute_vsum.kernels.accumulate.superaccumulator import Digits
 from cute_vsum.kernels.primitives import control, limbs, memory
-from cute_vsum.kernels.primitives.arithmetic import where
+from cute_vsum.kernels.primitives.arithmetic import joined, where
 from cute_vsum.plan import table
 from cute_vsum.plan.spec import KernelSpec
-from cute_vsum.plan.superaccumulator import LIMB_BITS
+from cute_vsum.plan.superaccumulator import LIMB_BITS, LOG_LIMB_BITS
 
 LOG_SLOTS = 12
 SLOTS = 2**LOG_SLOTS
@@ -85,7 +85,7 @@ def flush_cache(spec: KernelSpec, totals: Table, cache: cute.Pointer, used: Used
     if thread < 2:
         memory.raise_atomically(_header(totals) + thread, cache[3 * SLOTS + thread], "gpu")
     for slot in cutlass.range(thread, SLOTS, spec.max_threads, unroll=1):
-        value = (Int64(cache[slot + 2 * SLOTS]) << 32) | Int64(Uint32(cache[slot + SLOTS]))
+        value = Int64(joined(cache[slot + SLOTS], cache[slot + 2 * SLOTS]))
         if value != 0:
             memory.add_and_go_on(_words(totals) + (cache[slot] - 1), value)
 
@@ -135,13 +135,14 @@ def read_limbs(spec: KernelSpec, totals: Table, output: Int32, cells: cute.Point
         flags = _words(totals)[output]
     for row in cutlass.range(len(spec.limbs), unroll=4):
         cells[row * spec.max_threads] = Int64(0)
-    cells[len(spec.limbs) * spec.max_threads] = Int64(Uint32(flags))
-    cells[(len(spec.limbs) + 1) * spec.max_threads] = flags >> 32
+    own = superaccumulator.flags_of(spec, cells)
+    own[0], own[spec.max_threads] = Int64(Uint32(flags)), flags >> 32
     first, end = _used_planes(spec, totals)
     for plane in cutlass.range(first, end, unroll=2):
         low, high = limbs.split(_words(totals)[_place(spec, totals, output, plane)])
         position = plane * table.planes(spec).spacing
-        cell, shift = cells + (position >> 5) * spec.max_threads, Int64(position & (LIMB_BITS - 1))
+        cell = cells + (position >> LOG_LIMB_BITS) * spec.max_threads
+        shift = Int64(position & (LIMB_BITS - 1))
         cell[0] = cell[0] + (low << shift)
         cell[spec.max_threads] = cell[spec.max_threads] + (high << shift)  # the top limb has nothing above it
 

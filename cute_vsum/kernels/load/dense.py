@@ -17,7 +17,7 @@ from cute_vsum.kernels.primitives.arithmetic import where
 from cute_vsum.plan import grids
 from cute_vsum.plan.arguments import Arguments
 from cute_vsum.plan.grids import Grid
-from cute_vsum.plan.spec import LINE_BYTES, NEXT_CHUNK_WORD, KernelSpec
+from cute_vsum.plan.spec import LINE_BYTES, NEXT_CLAIM_WORD, KernelSpec
 
 
 class Stretch(NamedTuple):
@@ -200,7 +200,7 @@ def _claim(workspace: Int64, unclaimed: Int64, chunk_items: Int64, wanted: Boole
     """Return the end of the next chunk, which is not positive if there is none."""
     claimed = unclaimed
     if wanted:
-        claimed = memory.add_atomically(memory.pointer(Int64, workspace) + NEXT_CHUNK_WORD, chunk_items)
+        claimed = memory.add_atomically(memory.pointer(Int64, workspace) + NEXT_CLAIM_WORD, chunk_items)
     return unclaimed - claimed
 
 

@@ -14,10 +14,10 @@ from cute_vsum.kernels.primitives.arithmetic import where
 from cute_vsum.plan.spec import KernelSpec
 
 Spot = tuple[Addresses, Boolean]  # where a vector lies in each operand, and whether it is present
-Sizes = Sequence[Sequence[Int64]]  # `arguments.Data.gathers`
+GatherSizes = Sequence[Sequence[Int64]]  # `arguments.Data.gathers`
 
 
-def followed(spec: KernelSpec, sizes: Sizes, spots: Iterable[Spot]) -> Iterable[Spot]:
+def followed(spec: KernelSpec, sizes: GatherSizes, spots: Iterable[Spot]) -> Iterable[Spot]:
     """The whole warp must call this."""
     if not sizes:
         return spots
@@ -25,7 +25,7 @@ def followed(spec: KernelSpec, sizes: Sizes, spots: Iterable[Spot]) -> Iterable[
     return [moved(spec, sizes, *pair) for pair in zip(batch, rows_of(spec, sizes, batch), strict=True)]
 
 
-def rows_of(spec: KernelSpec, sizes: Sizes, batch: list[Spot]) -> list[list[Int64]]:
+def rows_of(spec: KernelSpec, sizes: GatherSizes, batch: list[Spot]) -> list[list[Int64]]:
     """Return the row that each index names at each spot, or a negative number for none."""
     gathers = spec.problem.term.gathers
     labels = [[Int64(_load(spec, gather.by, *spot)) for gather in gathers] for spot in batch]
@@ -42,7 +42,7 @@ def rows_of(spec: KernelSpec, sizes: Sizes, batch: list[Spot]) -> list[list[Int6
     return labels
 
 
-def moved(spec: KernelSpec, sizes: Sizes, spot: Spot, rows: Sequence[Any]) -> Spot:
+def moved(spec: KernelSpec, sizes: GatherSizes, spot: Spot, rows: Sequence[Any]) -> Spot:
     addresses, present = list(spot[0]), spot[1]
     for gather, (_, *strides), row in zip(spec.problem.term.gathers, sizes, rows, strict=True):
         present &= row >= 0

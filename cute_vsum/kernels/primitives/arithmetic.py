@@ -23,6 +23,16 @@ def where(condition: Boolean, chosen: Any, other: Any) -> Any:
     return dtype(cutlass.select_(condition, dtype(chosen), dtype(other)))
 
 
+def halves(value: Any) -> tuple[Uint32, Uint32]:
+    """Return the low and the high word of a 64-bit integer."""
+    return Uint32(value), Uint32(value >> 32)
+
+
+def joined(low: Any, high: Any) -> Uint64:
+    """Undo `halves`."""
+    return (Uint64(Uint32(high)) << 32) | Uint64(Uint32(low))
+
+
 def bits_of(flags: list[Boolean]) -> Uint32:
     return sum((where(flag, Uint32(1 << place), 0) for place, flag in enumerate(flags)), Uint32(0))
 
@@ -60,20 +70,10 @@ def rounding_error(left: Float64, right: Float64, product: Float64) -> Float64:
     return cute.math.fma(left, right, -product)
 
 
-def add_upward(left: Float64, right: Float64) -> Float64:
-    return _rounded_upward("add", left, right)
-
-
 def subtract_upward(left: Float64, right: Float64) -> Float64:
-    return _rounded_upward("sub", left, right)
-
-
-def _rounded_upward(operation: str, left: Float64, right: Float64) -> Float64:
-    # The operands go in as bits, because inline PTX refuses a float that folds to a constant.
+    """The DSL's own has no rounding. The operands go in as bits: inline PTX refuses a constant float."""
     return cute.arch.inline_ptx(
-        "{ .reg .f64 left, right; mov.b64 left, {$r0}; mov.b64 right, {$r1}; "
-        + operation
-        + ".rp.f64 {$w0}, left, right; }",
+        "{ .reg .f64 a, b; mov.b64 a, {$r0}; mov.b64 b, {$r1}; sub.rp.f64 {$w0}, a, b; }",
         write_only_types=[Float64],
         read_only_args=[left.bitcast(Int64), right.bitcast(Int64)],
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 from cutlass import Float16, Float32, Float64, Int8, Int16, Int32, Int64, Uint16, Uint32, Uint64, cute
 
-from cute_vsum.kernels.primitives.arithmetic import where
+from cute_vsum.kernels.primitives.arithmetic import joined, where
 from cute_vsum.kernels.primitives.memory import Words
 
 WIDE_TYPES = {"float64": Float64, "int64": Int64, "uint64": Uint64}
@@ -16,7 +16,7 @@ def decode(scalar: str, words: Words, count: int, arch: int) -> list[Any]:
     """Return the first scalars in memory order, each unchanged in a float or integer of 32 or 64 bits."""
     if scalar in WIDE_TYPES:
         pairs = zip(words[::2], words[1::2], strict=True)
-        return [((Uint64(high) << 32) | Uint64(low)).bitcast(WIDE_TYPES[scalar]) for low, high in pairs]
+        return [joined(low, high).bitcast(WIDE_TYPES[scalar]) for low, high in pairs]
     return list(islice((value for word in words for value in _decode_word(scalar, word, arch)), count))
 
 

@@ -11,6 +11,8 @@ from typing import Any
 import cutlass
 from cutlass import Boolean, Int32, Int64, Uint8, Uint16, Uint32, Uint64, cute
 
+from cute_vsum.kernels.primitives.arithmetic import halves
+
 Words = tuple[Uint32, ...]
 
 # Older releases of the DSL have it in `utils`, which newer ones deprecate.
@@ -54,7 +56,7 @@ def store_packed(address: Int64, scalars: list[Any]) -> None:
     """Store unsigned scalars side by side, in stores of up to 16 bytes that `address` is aligned for."""
     width = scalars[0].dtype.width
     if width == 64:
-        words = [Uint32(scalar >> shift) for scalar in scalars for shift in (0, 32)]
+        words = [half for scalar in scalars for half in halves(scalar)]
     else:
         groups = (scalars[first : first + 32 // width] for first in range(0, len(scalars), 32 // width))
         words = [
@@ -107,9 +109,7 @@ def add_in_block(cell: cute.Pointer, value: Int32) -> Int32:
 
 def add_and_go_on(cell: cute.Pointer, value: Int64) -> None:
     """`add_atomically` with no reply, which takes a quarter less time."""
-    cute.arch.inline_ptx(
-        "red.relaxed.gpu.global.add.u64 [{$r0}], {$r1};", read_only_args=[cell.toint(), value]
-    )
+    cute.arch.red(cell, value, op="add", dtype="u64", sem="relaxed", scope="gpu")
 
 
 def raise_atomically(cell: cute.Pointer, value: Int32, scope: str) -> None:

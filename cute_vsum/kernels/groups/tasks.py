@@ -7,7 +7,7 @@ import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
 from cute_vsum.kernels.primitives import memory
-from cute_vsum.plan.spec import FINISHED_TASKS_WORD, NEXT_CHUNK_WORD, REPAIR_TICKET_WORD, STALE_SORT_WORD
+from cute_vsum.plan.spec import EXIT_TICKET_WORD, FINISHED_TASKS_WORD, NEXT_CLAIM_WORD, STALE_SORT_WORD
 
 
 @cute.jit
@@ -21,7 +21,7 @@ def claim(
     header = memory.pointer(Int64, workspace)
     cute.arch.sync_threads()
     if cute.arch.thread_idx()[0] == 0:
-        task = Int32(memory.add_atomically(header + NEXT_CHUNK_WORD, Int64(1)))
+        task = Int32(memory.add_atomically(header + NEXT_CLAIM_WORD, Int64(1)))
         if Boolean(has_finished):
             cute.arch.fence_acq_rel_gpu()
             memory.add_and_go_on(header + FINISHED_TASKS_WORD, Int64(1))
@@ -40,7 +40,7 @@ def close(workspace: Int64) -> None:
     """Every block calls this when it finds no task left. The last leaves the workspace's header zero."""
     header = memory.pointer(Int64, workspace)
     if cute.arch.thread_idx()[0] == 0:
-        if memory.arrive_last(header + REPAIR_TICKET_WORD, cute.arch.grid_dim()[0]):
-            header[NEXT_CHUNK_WORD] = Int64(0)
+        if memory.arrive_last(header + EXIT_TICKET_WORD, cute.arch.grid_dim()[0]):
+            header[NEXT_CLAIM_WORD] = Int64(0)
             header[FINISHED_TASKS_WORD] = Int64(0)
             header[STALE_SORT_WORD] = Int64(0)
