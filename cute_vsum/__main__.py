@@ -14,7 +14,7 @@ from cute_vsum.exact_sum import ExactSum
 from cute_vsum.ir.reduction import PRECISIONS
 from cute_vsum.jit import disk, toolchain
 from cute_vsum.overriding import override
-from cute_vsum.runtime.checks import DTYPES
+from cute_vsum.runtime.torch_types import DTYPES
 
 USUAL_WIDTHS = 1, 3, 64, 128  # each has kernels of its own
 

@@ -10,6 +10,7 @@ from cute_vsum import runtime, sharding
 from cute_vsum.ir import Reduction, Transform
 from cute_vsum.ops import exact_states
 from cute_vsum.runtime import checks, states, stored_state
+from cute_vsum.runtime.torch_types import FLOATS
 from cute_vsum.support import torch_private
 
 Device = torch.device | str | int
@@ -99,7 +100,7 @@ class ExactSum:
 
     def result(self, dtype: torch.dtype = torch.float64) -> torch.Tensor:
         """Return the total as a 0-d tensor on this device, rounded once, ties to even."""
-        if dtype not in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
+        if dtype not in FLOATS:
             raise TypeError(f"dtype must be torch.float64, float32, float16 or bfloat16, not {dtype!r}")
         _check_untraced()
         return exact_states.rounded(self._state, dtype)

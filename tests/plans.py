@@ -14,9 +14,9 @@ from cute_vsum.plan.accumulators import choose_accumulator
 from cute_vsum.plan.groups import GroupPlanner, Order
 from cute_vsum.plan.layout import broadcast
 from cute_vsum.plan.planner import Planner
-from cute_vsum.runtime.checks import NAMES
 from cute_vsum.runtime.dims import DimsLayout
 from cute_vsum.runtime.groups import job_of
+from cute_vsum.runtime.torch_types import NAMES
 from cute_vsum.runtime.typed import TypedReduction
 from tests.cards import CARDS
 

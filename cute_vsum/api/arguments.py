@@ -9,14 +9,15 @@ from torch import Tensor
 
 from cute_vsum.ir import Listed, Mapping, Reduction, describe
 from cute_vsum.runtime import checks
+from cute_vsum.runtime.torch_types import NAMES, result_name
 
 Dims: TypeAlias = int | Sequence[int] | None
 
 
 def reduction_of(mapping: Mapping, dtype: Any = None, default_float: Any = None, **options: Any) -> Reduction:
     """`describe`, with torch's types in the place of their names."""
-    result = None if dtype is None else checks.result_name(dtype)
-    return describe(mapping, result=result, default_float=checks.NAMES.get(default_float), **options)
+    result = None if dtype is None else result_name(dtype)
+    return describe(mapping, result=result, default_float=NAMES.get(default_float), **options)
 
 
 def listed(each: bool) -> Listed:

@@ -19,7 +19,7 @@ from cute_vsum.api.arguments import as_list
 from cute_vsum.api.groups import Groups
 from cute_vsum.api.reduce import reduce
 from cute_vsum.ir import Listed, Precision, Reduction, describe, norm_of_order
-from cute_vsum.runtime import checks
+from cute_vsum.runtime.torch_types import COMPLEX, NAMES
 from cute_vsum.support import Tensors, torch_private
 
 EPSILON = 1e-6  # torch's
@@ -73,7 +73,7 @@ def clip_grad_norm_(
         for batch in batches:
             dtype = torch.promote_types(dtype, REAL_TYPES[batch[0].dtype])
         if precision == "exact" and order == 1:  # rounding its float64 again could be wrong
-            result = _norm(reduction.replaced(result=checks.NAMES[dtype]), gradients, order, group)[0]
+            result = _norm(reduction.replaced(result=NAMES[dtype]), gradients, order, group)[0]
         else:  # torch would round twice on the way to 16 bits
             result = norm.to(dtype) if dtype.itemsize > 2 else reduce(norm, dtype=dtype)
         _scale(batches, torch.div(max_norm, norm + EPSILON).clamp_(max=1), foreach is None or foreach)
@@ -126,7 +126,7 @@ def _dense(order: float, gradients: Tensors) -> Tensors:
     dense = [own if own.layout == torch.strided else _distinct_values(own) for own in gradients]
     if order == 2:
         return magnitudes.as_real(dense)
-    return [gradient.abs() if gradient.dtype in checks.COMPLEX else gradient for gradient in dense]
+    return [gradient.abs() if gradient.dtype in COMPLEX else gradient for gradient in dense]
 
 
 def _distinct_values(gradient: Tensor) -> Tensor:

@@ -29,6 +29,7 @@ from cute_vsum.ir import (
 )
 from cute_vsum.ops import autograd, operator
 from cute_vsum.runtime import PreparedCall, checks, find, memory, prepare
+from cute_vsum.runtime.torch_types import NAMES, promoted_type, result_dtype
 from cute_vsum.support import Tensors
 from cute_vsum.support.torch_private import is_transformed, is_watched
 
@@ -126,16 +127,16 @@ def _under_autocast(reduction: Reduction, tensors: Tensors, out: Tensor | None) 
     has_type = out is not None or reduction.result is not None
     if has_type or reduction.epilogue.divides or not torch.is_autocast_enabled("cuda"):
         return reduction
-    if not all(isinstance(own, Tensor) and own.is_cuda and own.dtype in checks.NAMES for own in tensors):
+    if not all(isinstance(own, Tensor) and own.is_cuda and own.dtype in NAMES for own in tensors):
         return reduction
-    promoted = checks.promoted_type([checks.NAMES[own.dtype] for own in tensors])
+    promoted = promoted_type([NAMES[own.dtype] for own in tensors])
     return reduction.replaced(result="float32") if promoted in (torch.float16, torch.bfloat16) else reduction
 
 
 def _through_operator(reduction: Reduction, tensors: Tensors, out: Tensor | None, extras: Extras) -> Tensor:
     reduction, shape = checks.resolve(reduction, tensors, out, extras.size)
     if out is None:
-        dtype = checks.result_dtype(reduction)
+        dtype = result_dtype(reduction)
         return operator.call(reduction, tensors, extras)[0] if tensors else torch.zeros(shape, dtype=dtype)
     checks.check_no_derivative([*tensors, out])
     if not torch.compiler.is_compiling() and not is_transformed() and memory.are_plain([out]):

@@ -9,6 +9,7 @@ from cute_vsum import sharding
 from cute_vsum.ir import Along, Grouped, Reduction, resolved
 from cute_vsum.ir.reduction import SQUARED_MAGNITUDE
 from cute_vsum.runtime import checks
+from cute_vsum.runtime.torch_types import COMPLEX
 from cute_vsum.support import Tensors
 
 MASKED = ("where", SQUARED_MAGNITUDE, 1)
@@ -50,7 +51,7 @@ def as_real(tensors: Tensors) -> list[Tensor]:
 def _is_complex(tensor: object) -> bool:
     """What cannot be summed at all is left to the usual checks."""
     is_strided = isinstance(tensor, Tensor) and tensor.layout == torch.strided and not tensor.is_nested
-    return is_strided and tensor.dtype in checks.COMPLEX  # type: ignore[attr-defined]
+    return is_strided and tensor.dtype in COMPLEX  # type: ignore[attr-defined]
 
 
 def _parts_of(tensor: Tensor) -> Tensor:

@@ -59,9 +59,13 @@ class AuditMode(torch_private.DispatchMode):  # type: ignore[misc]
         return result
 
     def _try(self, call: Call) -> tuple[Any, Trial]:
-        saved, advice = call.copied(), remedies.advice_for(call)
-        result, obstacle = effects.watched(call)
+        advice = remedies.advice_for(call)
         known = Trial(remedy=advice.remedy if advice.is_known else None)
+        try:
+            saved = call.copied()
+        except torch.OutOfMemoryError:
+            return call.run(), known._replace(obstacle="its arguments are too large to copy")
+        result, obstacle = effects.watched(call)
         if obstacle is not None:
             return result, known._replace(obstacle=obstacle)
         try:

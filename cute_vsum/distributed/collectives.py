@@ -11,8 +11,8 @@ from cute_vsum.api.reduce import reduce
 from cute_vsum.distributed import exchange
 from cute_vsum.ir import Precision, describe, dtypes
 from cute_vsum.runtime import checks, memory
+from cute_vsum.runtime.torch_types import NAMES, result_name
 from cute_vsum.sharding.ranks import between_graphs
-from cute_vsum.support.torch_private import PLAIN_TYPES
 
 SLABS = 64  # of a sum that goes through float64, whose temporaries then stay smaller than its input
 
@@ -58,7 +58,7 @@ def reduce_scatter(
 def _check(tensor: Tensor, output: Tensor, name: str, precision: str) -> None:
     for given, own in (("tensor", tensor), (name, output)):
         checks.check_tensor(own, given, has_dim=False)
-        if type(own) not in PLAIN_TYPES or not memory.are_plain([own]):
+        if not memory.are_plain([own]):
             kind = "on the meta device" if own.is_meta else f"a {type(own).__name__}"
             raise TypeError(f"{given} must be a plain tensor, not {kind}; of a DTensor, pass .to_local()")
         memory.check_storage(own, given)
@@ -69,16 +69,15 @@ def _check(tensor: Tensor, output: Tensor, name: str, precision: str) -> None:
         )
     if output.device != tensor.device:
         raise ValueError(f"output is on {output.device} and tensor on {tensor.device}; create output there")
-    is_odd = checks.NAMES[output.dtype] not in dtypes.RESULT_TYPES and output.dtype == tensor.dtype
-    result = "float64" if is_odd else checks.result_name(output.dtype)
+    is_odd = NAMES[output.dtype] not in dtypes.RESULT_TYPES and output.dtype == tensor.dtype
+    result = "float64" if is_odd else result_name(output.dtype)
     checks.check_types(describe(precision=precision, result=result), [tensor], None)
-    if memory.overlaps_itself(output):
-        raise ValueError(f"elements of {name} share memory, as after expand or unfold; pass a clone")
+    memory.check_distinct_elements(output, name)
     memory.check_writable(output, name)
 
 
 def _add(precision: Precision, rows: Tensor, out: Tensor) -> None:
-    if checks.NAMES[out.dtype] in dtypes.RESULT_TYPES:
+    if NAMES[out.dtype] in dtypes.RESULT_TYPES:
         reduce(rows, out, dim=0, precision=precision)
         return
     # No kernel rounds to bool or an 8-bit float, and a float64 holds their sums whole.

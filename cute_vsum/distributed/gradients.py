@@ -5,6 +5,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from cute_vsum.runtime import checks
 from cute_vsum.support import torch_wrappers
+from cute_vsum.support.torch_private import SPECTRAL_NORM_BUFFERS
 
 
 def order_gradients(model: nn.Module, *, average: bool = True) -> None:
@@ -36,7 +37,7 @@ def order_gradients(model: nn.Module, *, average: bool = True) -> None:
             raise ValueError(
                 f"{name} is a SyncBatchNorm, whose statistics depend on the ranks; use BatchNorm"
             )
-        if {"_u", "weight_u"} & dict(module.named_buffers(recurse=False)).keys():
+        if SPECTRAL_NORM_BUFFERS & dict(module.named_buffers(recurse=False)).keys():
             raise ValueError(
                 f"{name} is a spectral norm, whose state moves with each rank's own passes; leave it out"
             )

@@ -17,9 +17,9 @@ from cute_vsum.ir import INPUT, MEAN, ROUND, Grouped
 from cute_vsum.ir.reduction import assembled
 from cute_vsum.plan.groups import MOST_SCATTERED_COLUMNS
 from cute_vsum.plan.sort import can_sort, prefers_sparse
-from cute_vsum.runtime.checks import NAMES
 from cute_vsum.runtime.groups import would_sort
 from cute_vsum.runtime.kept_sorts import LEAST_KEPT_ROWS
+from cute_vsum.runtime.torch_types import NAMES
 from cute_vsum.runtime.typed import can_have_initial
 from cute_vsum.support.torch_private import example_size
 
@@ -54,9 +54,8 @@ class SumsByIndex:
     def _term(self, rows: Rows) -> Term:
         """A mean would divide by weights, and an exact product of float64 is refused."""
         fusion = Fusion(self._build, rows.source, rows.dim)
-        if (
-            _width(rows) <= MOST_SCATTERED_COLUMNS
-        ):  # atomics cost more than these bytes, and more for a product
+        # Atomics cost more than these bytes, and more for a product.
+        if _width(rows) <= MOST_SCATTERED_COLUMNS:
             return fusion.term(takes_weights=False, takes_steps=False)
         term = fusion.term(takes_weights=not rows.is_mean)
         is_wide = any(value(read.node).dtype is torch.float64 for read in term.reads)

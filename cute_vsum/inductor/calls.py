@@ -10,7 +10,7 @@ from torch.fx import Node
 from cute_vsum.inductor.nodes import Builder, Size, aten, is_view, name_of, value
 from cute_vsum.ir import Problem, Reduction, lower
 from cute_vsum.ir.reduction import encode
-from cute_vsum.runtime.checks import NAMES
+from cute_vsum.runtime.torch_types import NAMES
 
 ours = torch.ops.cute_vsum
 

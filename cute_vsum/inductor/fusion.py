@@ -8,18 +8,18 @@ from torch.fx import Node
 from cute_vsum.inductor.nodes import Builder, is_same, name_of, value, varying_dims
 from cute_vsum.ir import INPUT, Expression, tracing
 from cute_vsum.ir.functions import FUNCTIONS
+from cute_vsum.ops.formulas import value_type
 from cute_vsum.ops.tracing import UserTape
-from cute_vsum.runtime.checks import LABEL_TYPES
-from cute_vsum.runtime.typed import FLOATS
-from cute_vsum.support.torch_private import example_size, inductor
+from cute_vsum.runtime.torch_types import FLOATS, LABEL_TYPES
+from cute_vsum.support.torch_private import UNSAFE_INDEX, example_size, inductor
 
 MOST_INPUTS, MOST_STEPS = 8, 32
-REAL_TYPES = frozenset((torch.bool, *(getattr(torch, name) for name in FLOATS)))
 # Like Inductor's own kernels, ours skip the roundings in between.
 COPIES = frozenset(("convert_element_type", "clone", "alias", "expand", "reshape", "view"))
 ARITHMETIC = frozenset((*FUNCTIONS, *tracing.COMPOSITES, "relu")) - {"floor_divide"}
-GATHERS = frozenset(("index", "_unsafe_index", "gather", "embedding"))
+GATHERS = frozenset(("index", UNSAFE_INDEX, "gather", "embedding"))
 LOGIC = {f"bitwise_{name}": f"logical_{name}" for name in ("and", "or", "xor", "not")}
+COMPARISONS = frozenset(("lt", "le", "gt", "ge", "eq", "ne"))
 STEPS = ARITHMETIC | COPIES | LOGIC.keys()
 
 
@@ -48,6 +48,7 @@ class Fusion:
 
     def __init__(self, build: Builder, source: Node, dim: int) -> None:
         self._build, self._source, self._dim, self._like = build, source, dim, value(source)
+        self._floats = {torch.float64} if self._like.dtype is torch.float64 else FLOATS - {torch.float64}
         self._reaches: dict[Node, bool] = {}
         # The types whose roundings this option of Inductor's asks it to keep.
         self._rounded = (torch.float16, torch.bfloat16) if inductor().config.emulate_precision_casts else ()
@@ -98,13 +99,18 @@ class Fusion:
         inputs = sorted(dict.fromkeys(leaves.values()), key=self._merit, reverse=True)
         if len(inputs) > MOST_INPUTS or len(steps) > MOST_STEPS:
             return None
-        tape = GraphTape([value(read.node) for read in inputs])
+        tensors = [value(read.node) for read in inputs]
+        if value_type(tensors) not in self._floats:  # all are bool
+            return None
+        tape = GraphTape(tensors)
         values: dict[Any, Any] = {
             node: tracing.Value(tape, inputs.index(read)) for node, read in leaves.items()
         }
         for node in steps:
             given = node.args[: 1 if name_of(node) in COPIES else None]
             arguments = [values.get(own, _number_in(own)) if isinstance(own, Node) else own for own in given]
+            if name_of(node) in COMPARISONS:  # which round a number to the tensor's type
+                arguments = [_rounded(own, torch.result_type(*map(value, given))) for own in arguments]
             values[node] = _applied(tape, str(name_of(node)), arguments)
         return Term(inputs, None, *tape.formula(values[top]))
 
@@ -137,17 +143,16 @@ class Fusion:
             return False
         given, own = value(node.all_input_nodes[0]), value(node)
         is_rounding = own.dtype in self._rounded and own.dtype is not given.dtype
-        return self._is_real(given) and own.is_floating_point() and not is_rounding
+        return self._is_real(given) and own.dtype in self._floats and not is_rounding
 
     def _without_copies(self, node: Node) -> Node:
         return self._without_copies(node.all_input_nodes[0]) if self._is_copy(node) else node
 
     def _is_real(self, tensor: Any) -> bool:
-        return (
-            isinstance(tensor, torch.Tensor)
-            and tensor.dtype in REAL_TYPES
-            and tensor.device == self._like.device
-        )
+        """A term is computed in one type, so either all its floats are float64 or none is."""
+        if not isinstance(tensor, torch.Tensor) or tensor.device != self._like.device:
+            return False
+        return tensor.dtype is torch.bool or tensor.dtype in self._floats
 
     def _is_whole(self, node: Node) -> bool:
         return isinstance(value(node), torch.Tensor) and is_same(value(node).shape, self._like.shape)
@@ -207,7 +212,11 @@ def _applied(tape: GraphTape, name: str, arguments: list[Any]) -> Any:
     return tracing.call(tape, name, tuple(arguments), {})
 
 
+def _rounded(number: Any, dtype: torch.dtype) -> Any:
+    return torch.tensor(number, dtype=dtype, device="cpu").item() if type(number) in (int, float) else number
+
+
 def _number_in(node: Node) -> Any:
     """Return the one value of a constant tensor."""
     is_constant = name_of(node) == "full" and not isinstance(node.args[1], Node)
-    return node.args[1] if is_constant else None
+    return _rounded(node.args[1], value(node).dtype) if is_constant else None

@@ -26,6 +26,8 @@ def value(node: Any) -> Any:
 
 def name_of(node: Any) -> str | None:
     """Return the name of the operator of torch's that a node calls."""
+    if getattr(node, "target", None) is aten.view.dtype:  # which is no reshaping
+        return "bitcast"
     is_call = isinstance(node, Node) and getattr(node.target, "namespace", None) in ("aten", "prims")
     return node.target.overloadpacket.__name__ if is_call else None
 

@@ -19,7 +19,7 @@ from cute_vsum.inductor.nodes import (
     value,
     varying_dims,
 )
-from cute_vsum.support.torch_private import example_size
+from cute_vsum.support.torch_private import MASKED_PUT, UNSAFE_PUT, example_size
 
 IS_MEAN = {"sum": False, "add": False, "mean": True}  # by the `reduce` of torch's operators
 
@@ -211,6 +211,6 @@ _FORMS: dict[str, Callable[..., Rows]] = {
     "index_add": _index_add,
     "index_reduce": _index_reduce,
     **dict.fromkeys(("scatter_add", "scatter_reduce", "scatter"), _scatter),
-    **dict.fromkeys(("index_put", "_unsafe_index_put"), _index_put),
-    "_unsafe_masked_index_put_accumulate": _masked_put,
+    **dict.fromkeys(("index_put", UNSAFE_PUT), _index_put),
+    MASKED_PUT: _masked_put,
 }

@@ -16,8 +16,7 @@ from cute_vsum.inductor.by_index import SumsByIndex
 from cute_vsum.inductor.nodes import Builder, arguments_of, base_of, name_of, value
 from cute_vsum.ir import MEAN, ROUND, Along, describe
 from cute_vsum.plan.groups import MOST_SCATTERED_COLUMNS
-from cute_vsum.runtime.checks import NAMES
-from cute_vsum.runtime.typed import FLOATS
+from cute_vsum.runtime.torch_types import FLOATS, NAMES
 from cute_vsum.support import torch_private, version
 
 DEVICES = ("cuda",)  # the tests add the CPU
@@ -45,7 +44,7 @@ class Pass(CustomGraphPass):  # type: ignore[misc]
         if self._earlier is not None and not earlier:
             return None
         facts = repr((version.__version__, self._precision, self._devices, earlier)).encode()
-        sources = (path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+        sources = (path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
         return hashlib.sha256(b"".join((facts, *sources))).digest()
 
 
@@ -125,7 +124,7 @@ def _is_taken(node: Node, precision: str, devices: Container[str]) -> bool:
 def _why_not(node: Node, precision: str, devices: Container[str]) -> str | None:
     if _terms(node).device.type not in devices:
         return f"it is on {_terms(node).device}"
-    if NAMES.get(_terms(node).dtype) not in FLOATS:
+    if _terms(node).dtype not in FLOATS:
         return f"its type is {_terms(node).dtype}"
     if scatters.is_sum_by_index(node):
         return scatters.why_not(node)
@@ -142,8 +141,8 @@ def _terms(node: Node) -> Any:
 
 
 def _dense(build: Builder, node: Node) -> Node:
-    (source, *others), dtype = arguments_of(node).values(), value(node).dtype
-    dims, keepdim = [*others[:-1], None, None][:2]  # the last is the type
+    source, given, dtype = node.all_input_nodes[0], arguments_of(node), value(node).dtype
+    dims, keepdim = given.get("dim"), given.get("keepdim")
     epilogue = DENSE[str(name_of(node))]
     mapping = Along(tuple(dims) if dims else None, bool(keepdim))
     reduction = describe(mapping, epilogue=epilogue, precision="exact", result=NAMES[dtype])

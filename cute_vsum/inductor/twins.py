@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from cute_vsum.inductor.nodes import Builder, aten, name_of, value
+from cute_vsum.inductor.nodes import Builder, arguments_of, aten, name_of, value
 from cute_vsum.ops.registration import library
 from cute_vsum.overriding.grouped import BY_MAXIMUM
 from cute_vsum.overriding.operators import ATOMIC_GRADIENTS
@@ -15,18 +15,21 @@ from cute_vsum.overriding.rules import Attempt
 from cute_vsum.support.torch_private import ANY_BAGS_BACKWARD, BAGS_BACKWARD, schema_of, tree_map_only
 
 
-def call_of(node: Node) -> tuple[str, tuple[Any, ...]] | None:
+def call_of(node: Node) -> tuple[str, dict[str, Any]] | None:
     """Return the name and arguments of the operator with a twin that a node comes to, if any."""
-    name, args = name_of(node), node.args
-    if name == ANY_BAGS_BACKWARD and not args[9]:  # not sparse, so it only passes its arguments on
-        name, args = BAGS_BACKWARD, (*args[:2], *args[3:9], *args[10:])
-    is_ours = name in ATOMIC_GRADIENTS and (name != BAGS_BACKWARD or args[7] == BY_MAXIMUM)
-    return (str(name), args) if is_ours else None
+    name = name_of(node)
+    if name != ANY_BAGS_BACKWARD and name not in ATOMIC_GRADIENTS:
+        return None
+    given = arguments_of(node)
+    if name == ANY_BAGS_BACKWARD and not given.pop("sparse"):  # so it only passes its arguments on
+        name, _ = BAGS_BACKWARD, given.pop("offsets")
+    is_ours = name in ATOMIC_GRADIENTS and (name != BAGS_BACKWARD or given["mode"] == BY_MAXIMUM)
+    return (str(name), given) if is_ours else None
 
 
 def replacement(build: Builder, node: Node, precision: str) -> Node:
-    name, args = call_of(node)  # type: ignore[misc]
-    twin = build.call(getattr(torch.ops.cute_vsum, f"twin_{name}").default, precision, *args, **node.kwargs)
+    name, given = call_of(node)  # type: ignore[misc]
+    twin = build.call(getattr(torch.ops.cute_vsum, f"twin_{name}").default, precision, *given.values())
     return build.laid_out_like(twin, node) if isinstance(value(node), Tensor) else twin
 
 

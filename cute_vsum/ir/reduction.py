@@ -96,6 +96,9 @@ def describe(
     return Reduction(operands, term, mapping, initial, epilogue, precision, strategy, result, default_float)
 
 
+described = lru_cache(1024)(describe)  # for code that no compiler traces
+
+
 def assembled(
     mapping: Mapping,
     value: Expression,

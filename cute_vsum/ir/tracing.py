@@ -73,7 +73,7 @@ ALIASES: Final = {
     "greater_equal": "ge", "less": "lt", "less_equal": "le", "multiply": "mul", "negative": "neg",
     "not_equal": "ne", "sgn": "sign", "subtract": "sub", "true_divide": "div",
 }  # fmt: skip
-LAST_NAMES: Final = "other", "exponent", "min", "max"  # by which the last argument may be given
+LAST_NAMES: Final = {"pow": "exponent", "clamp_min": "min", "clamp_max": "max"}  # of arguments; else "other"
 
 
 def call(tape: Tape, name: str, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
@@ -86,7 +86,7 @@ def call(tape: Tape, name: str, arguments: tuple[Any, ...], named: dict[str, Any
     if name not in COMPOSITES and name not in FUNCTIONS:
         refuse(name)
     for key, value in named.items():
-        if key not in LAST_NAMES or len(named) > 1:
+        if key != LAST_NAMES.get(name, "other"):
             raise TypeError(f"a transform cannot give {name} the argument {key}=; pass only values, in order")
         arguments = (*arguments, value)
     if len(arguments) != (count := FUNCTIONS[name].arguments if name in FUNCTIONS else 1):

@@ -13,6 +13,7 @@ from cute_vsum.ir import MEAN, ROOT, ROUND, Along, Extras, Grouped, Listed, Mapp
 from cute_vsum.ops import exact_states, operator
 from cute_vsum.ops.registration import library
 from cute_vsum.runtime import checks
+from cute_vsum.runtime.torch_types import result_name
 
 LIST_SINKS = {"total": ROUND, "root": ROOT}
 SINKS = {**LIST_SINKS, "mean": MEAN}
@@ -53,7 +54,7 @@ def _sum(
         epilogue=sinks[sink],
         precision=precision,
         strategy=strategy,
-        result=checks.result_name(dtype),
+        result=result_name(dtype),
     )
     extras = Extras(() if empty is None or not reduction.epilogue.numbers else (empty,), size)
     result, *others = operator.call(reduction, _present(tensors), extras)

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from cute_vsum import runtime
 from cute_vsum.ir import INPUT, Along, Extras, Reduction, factored
-from cute_vsum.ops import derivatives, operator
+from cute_vsum.ops import gradients, operator, tangents
+from cute_vsum.ops.formulas import Like
 from cute_vsum.ops.saved import Saved, with_summed_dims
 from cute_vsum.runtime import Results, memory
 from cute_vsum.support import Tensors, torch_private
@@ -31,15 +32,12 @@ class Sum(torch_private.SingleLevelFunction):
         run, reduction, extras = job
         results, term = run(tensors, None, extras, True), _factored(reduction.term)
         is_bare = len(results) == 1 and reduction.term == INPUT and type(reduction.mapping) is Along
-        inputs = list(map(_shape_and_type, tensors))
-        kept = (
-            extras.numbers,
-            extras.size,
-            extras.sorts if term.gathers else None,
-        )  # no other derivative sorts
-        ctx.facts = reduction, term, kept, results[0].dtype, inputs, is_bare
+        ctx.reduction, ctx.term, ctx.is_bare = reduction, term, is_bare
+        ctx.inputs, ctx.dtype = list(map(Like._make, map(_shape_and_type, tensors))), results[0].dtype
+        # Only a gather's derivative sorts.
+        ctx.numbers, ctx.size, ctx.sorts = extras.numbers, extras.size, extras.sorts if term.gathers else None
         if not is_bare:
-            needed = derivatives.needed_tensors(reduction, term, tensors, ctx.needs_input_grad[1:])
+            needed = gradients.needed_tensors(reduction, term, tensors, ctx.needs_input_grad[1:])
             ctx.save_for_backward(*needed, *results[1:])
             ctx.save_for_forward(*tensors, *results[1:])
             ctx.set_materialize_grads(False)
@@ -49,21 +47,20 @@ class Sum(torch_private.SingleLevelFunction):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None, *others: Tensor | None) -> tuple[Tensor | None, ...]:
-        reduction, _, _, dtype, inputs, is_bare = ctx.facts
         if gradient is not None and gradient.is_sparse:  # as from an embedding; it would not broadcast
             gradient = (gradient * 1).to_dense()  # `to_dense` misreads values whose strides are zero
-        shape, input_type = inputs[0]
-        if is_bare and not reduction.epilogue.divides and dtype is input_type and gradient is not None:
+        reduction, (shape, dtype) = ctx.reduction, ctx.inputs[0]
+        if ctx.is_bare and not reduction.epilogue.divides and ctx.dtype is dtype and gradient is not None:
             return None, with_summed_dims(reduction.mapping, gradient, len(shape)).expand(shape)
         saved = _saved(ctx, ctx.saved_tensors)
-        return None, *derivatives.gradients(saved, gradient, others, ctx.needs_input_grad[1:])
+        return None, *gradients.of_operands(saved, gradient, others, ctx.needs_input_grad[1:])
 
     @staticmethod
-    def jvp(ctx: Any, _job: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+    def jvp(ctx: Any, _job: None, *changes: Tensor | None) -> tuple[Tensor | None, ...]:
         # Torch turns forward mode off in here, which would hide this formula from an outer torch.func.jvp.
         with forward_mode(True):
             primals = [_unpack(dual).primal for dual in ctx.saved_tensors]
-            return derivatives.result_tangents(_saved(ctx, primals), tangents)
+            return tangents.of_results(_saved(ctx, primals), changes)
 
 
 def record(run: Callable[..., Results], reduction: Reduction, tensors: Tensors, extras: Extras) -> Results:
@@ -98,11 +95,11 @@ def _redispatch(backward: bool, forward: bool, call: Callable[[], Results], *_: 
 
 
 def _saved(ctx: Any, saved: Sequence[Any]) -> Saved:
-    reduction, term, (numbers, size, sorts), dtype, inputs, _ = ctx.facts
+    reduction, term, inputs = ctx.reduction, ctx.term, ctx.inputs
     count = len(inputs) - len(reduction.mapping.tensors)
     tensors, auxiliaries = saved[: len(inputs)] or [None], list(saved[len(inputs) :])
     labels = tensors[count] if count < len(inputs) else None
     unrounded = auxiliaries.pop() if reduction.epilogue.function else None
     divisors = auxiliaries[0] if auxiliaries else None
-    own = inputs[:count], tensors[:count], numbers[: term.numbers]
-    return Saved(reduction, term, dtype, *own, labels, size, divisors, unrounded, sorts)
+    own = inputs[:count], tensors[:count], ctx.numbers[: term.numbers]
+    return Saved(reduction, term, ctx.dtype, *own, labels, ctx.size, divisors, unrounded, ctx.sorts)

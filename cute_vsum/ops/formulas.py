@@ -4,23 +4,24 @@ So it takes one pass, has the forward sum's arithmetic, and can be differentiate
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from cute_vsum import runtime
-from cute_vsum.ir import Along, Extras, Factored, describe
+from cute_vsum.ir import Along, Extras, Factored
 from cute_vsum.ir.formulas import Formula, gradients_of
+from cute_vsum.ir.reduction import described
 from cute_vsum.ops import operator, products
 from cute_vsum.ops.products import Mask
-from cute_vsum.runtime.checks import NAMES
+from cute_vsum.runtime.torch_types import NAMES
 from cute_vsum.support import Tensors
 
-Like = tuple[Sequence[int], torch.dtype]  # a result's shape and type
 
-_described = lru_cache(1024)(describe)
+class Like(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
 
 
 def value_type(inputs: Tensors) -> torch.dtype:
@@ -32,7 +33,7 @@ def values(term: Factored, operands: Tensors, numbers: Sequence[Any], counted: M
     if not term.is_computed:
         return operands[0]
     inputs = operands[: term.inputs]
-    return _summed(term.value, inputs, numbers, counted, (inputs[0].shape, value_type(inputs)))[0]
+    return _summed(term.value, inputs, numbers, counted, Like(inputs[0].shape, value_type(inputs)))[0]
 
 
 def counted(term: Factored, operands: Tensors, numbers: Sequence[Any], masks: Tensors) -> Mask:
@@ -75,11 +76,11 @@ def is_too_wide(weights: Tensor | None, inputs: Tensors) -> bool:
 
 def _summed(formula: Formula, inputs: Tensors, numbers: Sequence[Any], counted: Mask, like: Like) -> Tensors:
     (shape, dtype), first = like, inputs[0]
-    result = torch.float32 if dtype in products.UNPROMOTED else dtype
+    result = products.result_type(dtype)
     # A new first dimension is summed too, because no dimensions would mean all.
     dims = [dim + 1 for dim in products.broadcast_dims(shape, first.shape)]
     is_rounded_alike = not dims and result is not torch.float64
-    reduction = _described(
+    reduction = described(
         Along((0, *dims), True), value=formula, masked=counted is not None,
         precision="fast" if is_rounded_alike else "high", result=NAMES[result],
     )  # fmt: skip

@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cute_vsum import runtime
 from cute_vsum.ir import INPUT, Along, Expression, Extras, Factored, Grouped, Mapping
 from cute_vsum.ir.formulas import Formula, applied, formula_of, gradients_of
 from cute_vsum.ir.reduction import assembled
 from cute_vsum.ops import formulas, operator, products, statistics
-from cute_vsum.ops.saved import Saved
-from cute_vsum.runtime.checks import NAMES
+from cute_vsum.ops.saved import Saved, groups_by_offsets
+from cute_vsum.runtime.torch_types import NAMES
 from cute_vsum.support.torch_private import may_hold
 
 
@@ -52,9 +51,9 @@ class Slopes:
         self.reads = [Read(operand) for operand in saved.operands]
         for gather in term.gathers:
             index = Index(saved.operands[gather.by], gather.negatives)
-            rows = saved.inputs[gather.operands[0]][0][self._dim]
+            rows = saved.inputs[gather.operands[0]].shape[self._dim]
             for position in gather.operands:  # one that is broadcast along the rows has no use for the index
-                shape = saved.inputs[position][0]
+                shape = saved.inputs[position].shape
                 if len(shape) >= -self._dim and shape[self._dim] == rows:
                     self.reads[position] = Read(saved.operands[position], index)
         self.groups = _groups_of(saved) if saved.is_grouped else None
@@ -85,7 +84,7 @@ class Slopes:
         factor = factor.real if factor.is_complex() else factor
         terms = self.times(Read(factor, self.groups), position, of_divisor)
         (shape, dtype), index = self._saved.inputs[position], self.reads[position].by
-        result = torch.float32 if dtype in products.UNPROMOTED else dtype
+        result = products.result_type(dtype)
         whole = [*self._saved.shape]
         if index is not None:
             whole[self._dim] = shape[self._dim]
@@ -130,9 +129,7 @@ class Slopes:
         )  # fmt: skip
         tensors += [] if labels is None else [labels]
         extras = Extras(tuple(terms.numbers), size, self._saved.sorts)
-        if all(map(products.is_final, tensors)):
-            return runtime.run(reduction, tensors, None, operator.with_floats(extras))[0]
-        return operator.call(reduction, tensors, extras)[0]
+        return operator.result(reduction, tensors, extras, all(map(products.is_final, tensors)))
 
 
 _assembled = lru_cache(1024)(assembled)
@@ -143,10 +140,7 @@ def _groups_of(saved: Saved) -> Index:
     assert isinstance(mapping, Grouped)
     if mapping.labels == "index":
         return Index(saved.labels.resolve_neg(), mapping.negatives)
-    positions = torch.arange(
-        saved.shape[saved.grouped_dim], dtype=saved.labels.dtype, device=saved.labels.device
-    )
-    groups = torch.searchsorted(saved.labels.contiguous(), positions, right=True) - 1
+    groups = groups_by_offsets(saved.labels, slice(0, saved.shape[saved.grouped_dim]))
     return Index(torch.where(groups < saved.size, groups, -1), "skipped")
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from cute_vsum import runtime
 from cute_vsum.ir import NO_EXTRAS, Extras, Grouped, Reduction, factored, row_dim
 from cute_vsum.ir.reduction import encode
 from cute_vsum.runtime import Results
@@ -35,12 +36,18 @@ def call(reduction: Reduction, tensors: Sequence[Tensor], extras: Extras = NO_EX
         reduction = reduction._replace(mapping=mapping._replace(is_sorted=True))
     scalars = [number for number in extras.numbers if isinstance(number, Tensor)]
     numbers = list(extras.numbers[len(scalars) :])
-    if (
-        numbers and numbers[-1] != numbers[-1]
-    ):  # torch 2.8 cannot save a NaN, so an absent number stands for that
+    # Torch 2.8 cannot save a NaN, so an absent number stands for that.
+    if numbers and numbers[-1] != numbers[-1]:
         numbers = numbers[:-1]
     text = encode(reduction)
     return tuple(torch.ops.cute_vsum.reduction.default(text, list(tensors), scalars, numbers, extras.size))
+
+
+def result(reduction: Reduction, tensors: Sequence[Tensor], extras: Extras, is_unwatched: bool) -> Tensor:
+    """Spare the dispatcher a sum that nothing will trace or differentiate."""
+    if is_unwatched:
+        return runtime.run(reduction, tensors, None, with_floats(extras))[0]
+    return call(reduction, tensors, extras)[0]
 
 
 def extras_of(reduction: Reduction, scalars: list[Tensor], numbers: list[float], size: Any) -> Extras:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from cute_vsum.ir import Along, describe
 from cute_vsum.ops import operator
-from cute_vsum.runtime.checks import NAMES
 from cute_vsum.runtime.memory import has_storage
+from cute_vsum.runtime.torch_types import NAMES
 from cute_vsum.support import Tensors, torch_private
 
 Mask = Tensor | None  # the positions that count; None leaves all
@@ -30,6 +30,11 @@ def is_final(tensor: Tensor) -> bool:
         and not torch_private.is_watched()
         and has_storage(tensor)
     )
+
+
+def result_type(dtype: torch.dtype) -> torch.dtype:
+    """Return the type in which to sum a gradient that is then converted to this one."""
+    return torch.float32 if dtype in UNPROMOTED else dtype
 
 
 def widened(tensor: Tensor, other: torch.dtype) -> Tensor:
@@ -104,7 +109,7 @@ def summed_product(
     if not (dims := broadcast_dims(shape, values.shape)):
         first, *others = [values] if factor is None else [factor, values]
         return masked_product(first, others, counted, shape, dtype)
-    result = "float32" if dtype in UNPROMOTED else NAMES[dtype]
+    result = NAMES[result_type(dtype)]
     reduction = describe(Along(dims), weighted=factor is not None, masked=counted is not None, result=result)
     operands = [operand for operand in (values, factor, counted) if operand is not None]
     return operator.call(reduction, operands)[0].view(shape).to(dtype)

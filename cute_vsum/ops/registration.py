@@ -12,6 +12,7 @@ from cute_vsum.ir import Extras, Reduction, lower
 from cute_vsum.ir.reduction import decode
 from cute_vsum.ops import autograd, batching, exact_states, operator
 from cute_vsum.runtime import Results, checks, kept_sorts, memory, sorting, states
+from cute_vsum.runtime.torch_types import DTYPES, NAMES
 from cute_vsum.support import Tensors
 
 # Library.define costs a third of what torch.library.custom_op does on each call.
@@ -80,9 +81,9 @@ def _run_fake(reduction: Reduction, tensors: Tensors, extras: Extras) -> Results
     tensors = tensors[: len(tensors) - reduction.initial]
     result = checks.check_types(reduction, tensors, None)
     shape = checks.check_shapes(reduction, tensors, None, extras.size)
-    types = [checks.NAMES[operand.dtype] for operand in tensors[: len(reduction.operands)]]
+    types = [NAMES[operand.dtype] for operand in tensors[: len(reduction.operands)]]
     names = result, *lower(reduction, types, result).auxiliaries
-    return tuple(tensors[0].new_empty(shape, dtype=checks.DTYPES[name]) for name in names)
+    return tuple(tensors[0].new_empty(shape, dtype=DTYPES[name]) for name in names)
 
 
 def _sort(index: Tensor, size: int) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from cute_vsum.ir import Along, Extras, Factored, Gathered, Grouped, Reduction, factored, row_dim
 from cute_vsum.ops import formulas, operator
-from cute_vsum.runtime.checks import NAMES, shapes_as_read
+from cute_vsum.ops.formulas import Like
+from cute_vsum.runtime.checks import shapes_as_read
+from cute_vsum.runtime.torch_types import NAMES
 from cute_vsum.support.torch_private import may_hold
 
 Box = tuple[slice, ...]
@@ -18,7 +20,7 @@ class Saved(NamedTuple):
     reduction: Reduction
     term: Factored
     dtype: torch.dtype  # the result's
-    inputs: list[tuple[torch.Size, torch.dtype]]  # of each operand
+    inputs: list[Like]  # of each operand
     operands: Sequence[Any]  # None for those that no formula reads
     numbers: tuple[Any, ...] = ()  # the term's
     labels: Any = None
@@ -38,7 +40,7 @@ class Saved(NamedTuple):
     def shape(self) -> torch.Size:
         """That of the positions."""
         if not self.term.gathers:
-            return self.inputs[0][0]
+            return self.inputs[0].shape
         return torch.Size(shapes_as_read(self.term, [shape for shape, _ in self.inputs])[0])
 
     @property
@@ -70,7 +72,7 @@ class Saved(NamedTuple):
         """Return what the formulas take: a box of one input, or all of it."""
         saved = self
         if box is not None:
-            inputs = [(_cut_shape(shape, box), dtype) for shape, dtype in self.inputs]
+            inputs = [Like(_cut_shape(shape, box), dtype) for shape, dtype in self.inputs]
             operands = [None if operand is None else cut(operand, box) for operand in self.operands]
             saved = self._replace(inputs=inputs, operands=operands, box=box)
         mapping = self.reduction.mapping
@@ -78,8 +80,7 @@ class Saved(NamedTuple):
             return saved
         rows = slice(0, self.shape[self.grouped_dim]) if box is None else box[self.grouped_dim]
         if mapping.labels == "offsets":
-            positions = torch.arange(rows.start, rows.stop, device=self.labels.device)
-            groups = torch.searchsorted(self.labels.long().contiguous(), positions, right=True) - 1
+            groups = groups_by_offsets(self.labels, rows)
         else:
             groups = self.labels[rows].long()
         return saved._replace(row_groups=torch.where(groups < 0, self.size, groups))
@@ -115,6 +116,12 @@ class Saved(NamedTuple):
             has_group = self.row_groups != self.size
             masks.append(has_group[(..., *[None] * (len(self.shape) - 1 - self.grouped_dim))])
         return formulas.counted(self.term, self.operands, self.numbers, masks)
+
+
+def groups_by_offsets(offsets: Tensor, rows: slice) -> Tensor:
+    """Give -1 to the rows before the first offset, and the number of groups to those from the last on."""
+    positions = torch.arange(rows.start, rows.stop, device=offsets.device)
+    return torch.searchsorted(offsets.long().contiguous(), positions, right=True) - 1
 
 
 def with_summed_dims(mapping: Any, tensor: Tensor, ndim: int) -> Tensor:

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from cute_vsum import runtime
 from cute_vsum.ir import MEAN, ROUND, Along, Epilogue, Extras, Reduction, describe
+from cute_vsum.ir.reduction import described
 from cute_vsum.overriding import rules
-from cute_vsum.overriding.rules import FLOATS, INEXACT, INTEGERS, NO_SUM, Attempt, Reason, described
-from cute_vsum.runtime.checks import NAMES
+from cute_vsum.overriding.rules import INEXACT, INTEGERS, NO_SUM, Attempt, Reason
+from cute_vsum.runtime.torch_types import FLOATS, NAMES
 from cute_vsum.support.torch_private import is_zero_tensor
 
 _RESULTS: Final = INEXACT | INTEGERS

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from cute_vsum.overriding import rules
-from cute_vsum.overriding.rules import FLOATS, Attempt, Reason
+from cute_vsum.overriding.rules import Attempt, Reason
 from cute_vsum.overriding.taps import Taps, at_least_float32, gradient_of_weights, spread
+from cute_vsum.runtime.torch_types import FLOATS
 
 BILINEAR, NEAREST, BICUBIC = range(3)
 ZEROS, BORDER, REFLECTION = range(3)

@@ -8,10 +8,12 @@ from torch import Tensor
 
 from cute_vsum import runtime
 from cute_vsum.ir import MEAN, ROUND, Extras, Grouped
+from cute_vsum.ir.reduction import described
 from cute_vsum.overriding import rules
 from cute_vsum.overriding.rows import Update, update_rows
-from cute_vsum.overriding.rules import FLOATS, INTEGERS, NO_SUM, Attempt, Reason, described
-from cute_vsum.runtime.checks import LABEL_TYPES, LOG_MAX_ELEMENTS
+from cute_vsum.overriding.rules import INTEGERS, NO_SUM, Attempt, Reason
+from cute_vsum.runtime.checks import LOG_MAX_ELEMENTS
+from cute_vsum.runtime.torch_types import FLOATS, LABEL_TYPES
 
 BY_MAXIMUM = 2  # a mode of `embedding_bag`
 _WEIGHTS = FLOATS | INTEGERS | {torch.bool}
@@ -57,9 +59,11 @@ def why_not_bags(
     bags: Tensor,
     sizes: Tensor,
     maxima: Tensor,
-    *options: Any,
+    size: int,
+    scale_by_frequency: bool,
+    mode: int,
+    *_: object,
 ) -> Reason:
-    size, _, mode = options[:3]
     if mode != BY_MAXIMUM:  # torch's kernel for the others sorts
         return NO_SUM
     if gradient.dim() != 2 or maxima.shape != gradient.shape or sizes.numel() < len(gradient):

@@ -10,7 +10,8 @@ from torch import Tensor
 from cute_vsum.ir.mappings import Shape
 from cute_vsum.overriding import rules
 from cute_vsum.overriding.rows import ADD, Update, update_at, update_rows
-from cute_vsum.overriding.rules import FLOATS, INEXACT, NO_SUM, Attempt, Reason
+from cute_vsum.overriding.rules import INEXACT, NO_SUM, Attempt, Reason
+from cute_vsum.runtime.torch_types import FLOATS
 
 VECTOR = (1,)  # the shape that torch takes a 0-d tensor to have
 

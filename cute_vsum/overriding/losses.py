@@ -6,8 +6,9 @@ from torch import Tensor
 from cute_vsum import runtime
 from cute_vsum.ir import Along, Extras
 from cute_vsum.overriding import rules
-from cute_vsum.overriding.rules import FLOATS, NO_SUM, Attempt, Reason
+from cute_vsum.overriding.rules import NO_SUM, Attempt, Reason
 from cute_vsum.overriding.taps import products
+from cute_vsum.runtime.torch_types import FLOATS
 
 AVERAGED, SUMMED = 1, 2  # torch's numbers for its reductions
 

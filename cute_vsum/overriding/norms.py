@@ -9,9 +9,10 @@ from torch import Tensor
 from cute_vsum import runtime
 from cute_vsum.api import magnitudes
 from cute_vsum.ir import Along, Listed, Mapping, Reduction, norm_of_order, resolved
+from cute_vsum.ir.reduction import described
 from cute_vsum.overriding import rules
-from cute_vsum.overriding.rules import INEXACT, NO_SUM, Attempt, Reason, described
-from cute_vsum.runtime.checks import NAMES
+from cute_vsum.overriding.rules import INEXACT, NO_SUM, Attempt, Reason
+from cute_vsum.runtime.torch_types import NAMES
 from cute_vsum.support.torch_private import foreach_abs
 
 _UNROUNDED_ORDERS = (0, inf, -inf)  # a count, a maximum and a minimum

@@ -10,8 +10,8 @@ from torch import Tensor
 from cute_vsum.overriding import rules
 from cute_vsum.overriding.rows import Update, update_at, update_rows
 from cute_vsum.overriding.rules import INEXACT, NO_SUM, Attempt, Reason
-from cute_vsum.runtime.checks import LABEL_TYPES
 from cute_vsum.runtime.sorting import wrapped
+from cute_vsum.runtime.torch_types import LABEL_TYPES
 
 Indices = list[Tensor | None]
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from cute_vsum.overriding import rules
-from cute_vsum.overriding.rules import FLOATS, Attempt, Reason
+from cute_vsum.overriding.rules import Attempt, Reason
 from cute_vsum.overriding.taps import Taps, at_least_float32, spread
+from cute_vsum.runtime.torch_types import FLOATS
 from cute_vsum.support.torch_private import memory_format_of
 
 LONGEST_SIDE = 2**21  # a float32 must tell the teeth of a comb apart

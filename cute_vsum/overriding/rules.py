@@ -6,29 +6,25 @@ beyond us: torch's kernel does that.
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any, Final, TypeAlias
 
 import torch
 from torch import Tensor
 
-from cute_vsum.ir import describe
 from cute_vsum.plan.superaccumulator import LOG_MAX_TERMS
 from cute_vsum.runtime import memory
-from cute_vsum.runtime.checks import LABEL_TYPES
+from cute_vsum.runtime.torch_types import FLOATS, LABEL_TYPES
 from cute_vsum.support.torch_private import storage_address
 
 Reason: TypeAlias = str | None
 
 NO_SUM: Final = "the call rounds no sum"  # and so is neither counted nor refused under `strict`
 
-FLOATS: Final = frozenset((torch.float64, torch.float32, torch.float16, torch.bfloat16))
 INEXACT: Final = FLOATS | {torch.complex64, torch.complex128}
 INTEGERS: Final = frozenset((torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64))
 MOST_DIMS: Final = 64  # that torch reduces
 MOST_TERMS: Final = 2**LOG_MAX_TERMS
 
-described = lru_cache(1024)(describe)
 _has_names = getattr(Tensor, "has_names", lambda tensor: False)  # newer releases of torch have no names
 
 

@@ -117,7 +117,7 @@ def override(
 
     Args:
         precision: As in `reduce`.
-        strict: Raise a RuntimeError for a sum that would be handed back to torch's kernel.
+        strict: Raise a RuntimeError for a sum that would fall back to torch's kernel.
         only: "unrepeatable" replaces just the operators whose bits change from run to run in torch.
     """
     if misplaced:

@@ -12,7 +12,7 @@ from cute_vsum.ir import INPUT, Along, Extras, Grouped, Mapping, Reduction
 from cute_vsum.ir.formulas import formula_of
 from cute_vsum.ir.reduction import assembled
 from cute_vsum.overriding.rules import Attempt, why_not_products
-from cute_vsum.runtime.checks import NAMES
+from cute_vsum.runtime.torch_types import NAMES
 
 
 class Taps(NamedTuple):

@@ -20,7 +20,6 @@ SHORT_COUNT = 4  # columns this short need vectors of outputs to keep enough loa
 FULL_CARD_THREADS_PER_MULTIPROCESSOR = 1024
 TILE_COLUMNS = 32  # where the outputs are many and long
 MOST_COLLECTED_PARTIALS = 8192  # by one block
-REPAIR_SPREAD = 4  # times as many splits, since few of a repair's tiles have work
 SUMMARY_BATCHES = 4  # that a member makes in a row; fitted on an NVIDIA H200
 
 
@@ -138,7 +137,7 @@ def _deal_columns(spec: KernelSpec, sizes: Magnitudes, threads: int, card: Card)
     splits = MAX_SPLITS if spec.has_cells else MOST_COLLECTED_PARTIALS // (teams * items)
     is_full = items * size == VECTOR_BYTES  # and so fewer threads keep the memory busy
     per_multiprocessor = 2 if is_small or (is_few and is_full) else 4 if is_few or spec.has_cells else 3
-    blocks = card.multiprocessors * per_multiprocessor * (REPAIR_SPREAD if spec.is_repair else 1)
+    blocks = card.multiprocessors * per_multiprocessor
     return Deal(True, items, loads, threads // members, members, 1, splits, blocks)
 
 

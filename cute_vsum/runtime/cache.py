@@ -9,7 +9,7 @@ The key is the reduction. A public function may use its arguments instead, to sp
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from operator import is_
+from operator import attrgetter, is_
 from typing import Any
 
 from torch import Tensor
@@ -29,6 +29,7 @@ Variants = Sequence[tuple[Callable[..., bool], PreparedCall]]  # each with the t
 # By key, then by the number of tensors, which is negative with `out`, and any shape and size.
 _calls: dict[Hashable, dict[Hashable, Variants]] = {}
 _load = 0
+_is_nested = attrgetter("is_nested")
 
 
 def find(key: Hashable, tensors: Tensors, out: Tensor | None, size: Any) -> PreparedCall | None:
@@ -40,9 +41,8 @@ def find(key: Hashable, tensors: Tensors, out: Tensor | None, size: Any) -> Prep
         known, first, count = _calls[key], tensors[0], len(tensors)
         if type(first) not in PLAIN_TYPES:
             return None
-        for other in tensors[1:] if count > 1 else ():
-            if type(other) not in PLAIN_TYPES or other.is_nested:
-                return None
+        if count > 1 and (not PLAIN_TYPES.issuperset(map(type, tensors)) or any(map(_is_nested, tensors))):
+            return None
         everything = tensors
         if out is not None:
             if type(out) not in PLAIN_TYPES or out.is_nested:

@@ -9,19 +9,12 @@ from torch import Tensor
 
 from cute_vsum.ir import Along, Factored, Grouped, Listed, Reduction, dtypes, factored, mappings
 from cute_vsum.plan.superaccumulator import LOG_MAX_TERMS, STATE_WORDS
+from cute_vsum.runtime.torch_types import DTYPES, LABEL_TYPES, NAMES, promoted_type, result_name
 from cute_vsum.support import Tensors
 from cute_vsum.support.torch_private import may_be_dual, may_hold, must_hold
 
-DTYPES: Final[dict[str, torch.dtype]] = {name: getattr(torch, name) for name in dtypes.TYPES}
-NAMES: Final = {dtype: name for name, dtype in DTYPES.items()}
-COMPLEX: Final = frozenset(dtype for dtype in NAMES if dtype.is_complex)
-LABEL_TYPES: Final = (torch.int32, torch.int64)  # of offsets, or an index
 LOG_MAX_ELEMENTS: Final = 48  # in one call; only an expanded view can have more
 BAD_SORT: Final = "order and offsets must be what cute_vsum::sort_index gives for the index"
-
-# A table, because export would record a call of `promote_types` that torch.compile then cannot trace.
-_SUMS = {own.default_result for own in dtypes.TYPES.values()}
-_PROMOTED = {a: {b: NAMES[torch.promote_types(DTYPES[a], DTYPES[b])] for b in _SUMS} for a in _SUMS}
 
 
 def resolve(
@@ -186,26 +179,6 @@ def check_no_derivative(tensors: Tensors) -> None:
 def needs_derivative(tensors: Tensors) -> bool:
     backward = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     return backward or (not torch.compiler.is_compiling() and any(map(may_be_dual, tensors)))
-
-
-def result_name(dtype: object) -> str:
-    if not isinstance(dtype, torch.dtype):
-        raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
-    if NAMES.get(dtype) not in dtypes.RESULT_TYPES:
-        raise TypeError(f"{dtype} cannot hold a sum; choose one of {', '.join(dtypes.RESULT_TYPES)}")
-    return NAMES[dtype]
-
-
-def result_dtype(reduction: Reduction) -> torch.dtype:
-    """For a reduction that `resolve` has returned."""
-    return DTYPES[str(reduction.result)]
-
-
-def promoted_type(names: Sequence[str]) -> torch.dtype:
-    promoted = "int64"
-    for name in names:
-        promoted = _PROMOTED[promoted][dtypes.TYPES[name].default_result]
-    return DTYPES[promoted] if names else torch.get_default_dtype()
 
 
 def _hint(value: object, name: str) -> str:

@@ -47,7 +47,7 @@ class RowsLayout:
     A shape that may never come again is worth no more than these few steps.
     """
 
-    geometry = usual = None
+    geometry = usual = long_list = None
 
     def __init__(self, typed: TypedReduction) -> None:
         kept, mapping = len(typed.kept_dims), typed.reduction.mapping

@@ -13,9 +13,9 @@ from cute_vsum.plan.groups import GroupedSum, Labels, Order
 from cute_vsum.plan.layout import coalesce
 from cute_vsum.plan.sort import MOST_SORTED, carried_start
 from cute_vsum.plan.spec import VECTOR_BYTES
-from cute_vsum.runtime.checks import NAMES
 from cute_vsum.runtime.layout import Layout
 from cute_vsum.runtime.sorting import Request, Sorter
+from cute_vsum.runtime.torch_types import NAMES
 from cute_vsum.runtime.typed import TypedReduction, accumulator_on, shared_launcher
 from cute_vsum.support import Tensors
 

@@ -19,6 +19,8 @@ Geometry = tuple[list[tuple[int, int, int]], tuple[int, ...], tuple[int, ...]]
 
 
 class Layout:
+    long_list: tuple[Any, ...] = ()  # the extents' sizes and spans as arrays, where a loop would be too slow
+
     def __init__(self, typed: TypedReduction, tensors: Tensors, out: Tensor | None, size: Any) -> None:
         self.typed = typed
         # Once it is known, what `write` does for aligned tensors: a launch, and its last arguments.

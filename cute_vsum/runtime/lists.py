@@ -10,6 +10,7 @@ from contextlib import nullcontext
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,11 +18,13 @@ from cute_vsum.ir import NO_EXTRAS, ROUND, TOTAL, UNROUNDED, Extras, Listed, Red
 from cute_vsum.plan import dense
 from cute_vsum.plan.layout import is_dense
 from cute_vsum.runtime import states
-from cute_vsum.runtime.checks import DTYPES
 from cute_vsum.runtime.dims import DimsLayout
 from cute_vsum.runtime.layout import Layout, picker
+from cute_vsum.runtime.torch_types import DTYPES
 from cute_vsum.runtime.typed import TypedReduction
 from cute_vsum.support import Tensors
+
+LONG_LIST = 64  # tensors, from which numpy checks their memory sooner than a loop does
 
 Targets = Sequence[int]  # the addresses of a result and of its auxiliaries, which may be null
 
@@ -63,13 +66,15 @@ class ListLayout(Layout):
     def __init__(self, typed: TypedReduction, tensors: Tensors, out: Tensor | None, size: Any) -> None:
         super().__init__(typed, tensors, out, size)
         reduction, each = typed.reduction, typed.reduction.mapping == Listed(each=True)
-        groups = _cut(tensors, keep_empty=each)
+        if len(tensors) >= LONG_LIST:
+            self.long_list = tuple(np.array(self.geometry[0]).T[1:].copy())
+        sublists = _cut(tensors, keep_empty=each)
         self._pieces: list[Piece] = []
         self._meeting: Meeting | None = None
-        if each or len(groups) == 1 or reduction.initial:
-            self._pieces = _pieces(reduction, tensors, groups, self.strides[0] if each else None)
+        if each or len(sublists) == 1 or reduction.initial:
+            self._pieces = _pieces(reduction, tensors, sublists, self.strides[0] if each else None)
         else:
-            self._meeting = Meeting(typed, tensors, groups)
+            self._meeting = Meeting(typed, tensors, sublists)
 
     def write(self, addresses: list[Any], bits: int, extras: Extras, tensors: Tensors, out: Any) -> None:
         targets = addresses[len(tensors) :]
@@ -84,14 +89,14 @@ class ListLayout(Layout):
 class Meeting:
     """One total of several pieces, or of none. They meet in an exact state, as subtotals, or both."""
 
-    def __init__(self, typed: TypedReduction, tensors: Tensors, groups: list[list[int]]) -> None:
+    def __init__(self, typed: TypedReduction, tensors: Tensors, sublists: list[list[int]]) -> None:
         reduction, problem = typed.reduction, typed.problem
         self._typed, is_identity = typed, reduction.epilogue.is_identity
         exact: list[list[int]] = []
         rough: list[list[int]] = []
-        for group in groups:
-            needs_state = states.is_needed(reduction.precision, typed.dtype, tensors[group[0]].dtype)
-            (exact if needs_state else rough).append(group)
+        for sublist in sublists:
+            needs_state = states.is_needed(reduction.precision, typed.dtype, tensors[sublist[0]].dtype)
+            (exact if needs_state else rough).append(sublist)
         self._parts: list[Meeting] = []
         if exact and is_identity and typed.dtype.is_complex:  # a state is real
             real = reduction._replace(result=problem.result_scalar)
@@ -131,22 +136,22 @@ class Meeting:
 
 
 def _pieces(
-    reduction: Reduction, tensors: Tensors, groups: list[list[int]], stride: int | None = None
+    reduction: Reduction, tensors: Tensors, sublists: list[list[int]], stride: int | None = None
 ) -> list[Piece]:
     single, pieces = reduction._replace(mapping=TOTAL, default_float=None), []
     known: dict[tuple[Any, ...], TypedReduction] = {}
-    for group in groups:
-        first = tensors[group[0]]
+    for sublist in sublists:
+        first = tensors[sublist[0]]
         kind = first.dtype, first.is_neg(), first.is_conj()
         if kind not in known:
             known[kind] = TypedReduction(single, [first], None)
-        pieces.append(Piece(known[kind], tensors, group, stride))
+        pieces.append(Piece(known[kind], tensors, sublist, stride))
     return pieces
 
 
 def _cut(tensors: Tensors, keep_empty: bool) -> list[list[int]]:
     """Return the positions of each piece's tensors."""
-    groups: list[list[int]] = []
+    sublists: list[list[int]] = []
     shared: dict[torch.dtype, list[int]] = defaultdict(list)
     on_gpu = tensors[0].is_cuda
     for position, tensor in enumerate(tensors):
@@ -156,9 +161,9 @@ def _cut(tensors: Tensors, keep_empty: bool) -> list[list[int]]:
         if fills_span and not (tensor.is_neg() or tensor.is_conj()):
             shared[tensor.dtype].append(position)
         else:
-            groups.append([position])
+            sublists.append([position])
     most = dense.MAX_LIST_ENTRIES
-    return groups + [own[at : at + most] for own in shared.values() for at in range(0, len(own), most)]
+    return sublists + [own[at : at + most] for own in shared.values() for at in range(0, len(own), most)]
 
 
 def _parts_of(tensors: Tensors) -> list[list[Tensor]]:

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cute_vsum.cpu.arrays import view_of
+from cute_vsum.cpu.arrays import Array, view_of
 from cute_vsum.plan import layout
-from cute_vsum.runtime import checks
+from cute_vsum.runtime.torch_types import NAMES
 from cute_vsum.support import Tensors
 from cute_vsum.support.torch_private import PLAIN_TYPES, is_zero_tensor, storage_address
 
@@ -73,6 +73,19 @@ def check_storage(tensor: Tensor, name: str) -> None:
         )
 
 
+def sound_addresses(tensors: Tensors, extents: Sequence[Array], begin: int, end: int) -> list[int]:
+    """Test many tensors at once. Give nothing if any may fail `check_storage`, or meets these bytes."""
+    (sizes, reaches), addresses = extents, list(map(Tensor.data_ptr, tensors))
+    capacities = map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors))
+    firsts, offsets, room = (
+        np.fromiter(own, np.int64) for own in (addresses, map(Tensor.storage_offset, tensors), capacities)
+    )
+    starts = offsets * sizes
+    is_lost = (firsts <= starts) | (firsts % sizes > 0) | (starts + reaches > room)
+    is_met = (firsts < end) & (begin < firsts + reaches)
+    return [] if ((is_lost | is_met) & (reaches > 0)).any() else addresses
+
+
 def check_out(out: Tensor) -> None:
     check_storage(out, "out")
     check_distinct_elements(out)
@@ -86,9 +99,9 @@ def check_writable(out: Tensor, name: str = "out") -> None:
         )
 
 
-def check_distinct_elements(out: Tensor) -> None:
+def check_distinct_elements(out: Tensor, name: str = "out") -> None:
     if overlaps_itself(out):
-        raise ValueError("elements of out share memory, as after expand or unfold; pass a clone")
+        raise ValueError(f"elements of {name} share memory, as after expand or unfold; pass a clone")
 
 
 def overlaps_itself(tensor: Tensor) -> bool:
@@ -107,7 +120,7 @@ def overlap(tensor: Tensor, out: Tensor) -> bool:
         return False
     out.data_ptr()  # moves a lazy clone to memory of its own, as writing it would
     # numpy only does arithmetic on the addresses.
-    own, other = (view_of(address_of(x), checks.NAMES[x.dtype], x.shape, x.stride()) for x in (tensor, out))
+    own, other = (view_of(address_of(x), NAMES[x.dtype], x.shape, x.stride()) for x in (tensor, out))
     try:
         return np.shares_memory(own, other, max_work=MAX_WORK)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:

@@ -6,7 +6,7 @@ from torch import Tensor
 from cute_vsum import launcher
 from cute_vsum.ir import Problem
 from cute_vsum.plan.arguments import OrderedSizes
-from cute_vsum.runtime.checks import NAMES
+from cute_vsum.runtime.torch_types import NAMES
 
 
 def add_in_order(out: Tensor, first: Tensor, rows: Tensor, divisor: int) -> None:

@@ -53,7 +53,9 @@ class PreparedCall:
             if begin <= start or begin % size or start + reach > len(out.untyped_storage()):
                 memory.check_storage(out, "out")
             end = begin + reach
-        for position, size, reach in extents:
+        if layout.long_list:
+            addresses = memory.sound_addresses(tensors, layout.long_list, begin, end)
+        for position, size, reach in () if addresses else extents:
             own = tensors[position]
             address = storage_address(own) + (start := own.storage_offset() * size)
             if reach and (address <= start or address % size or start + reach > len(own.untyped_storage())):

@@ -16,7 +16,7 @@ from cute_vsum.device.allocator import allocator_for
 from cute_vsum.plan.groups import Labels
 from cute_vsum.plan.sort import MOST_SORTED, can_sort, row_bits
 from cute_vsum.runtime import memory
-from cute_vsum.runtime.checks import NAMES
+from cute_vsum.runtime.torch_types import NAMES
 
 MAX_KEPT_SORTS = 8  # for one index
 

@@ -18,20 +18,20 @@ from cute_vsum.plan.superaccumulator import (
     limb_of,
 )
 from cute_vsum.runtime import memory
-from cute_vsum.runtime.checks import NAMES
+from cute_vsum.runtime.torch_types import NAMES
 from cute_vsum.support import torch_private
 
 HALF_LIMB = 2 ** (LIMB_BITS - 1)
 
 
-def is_needed(precision: str, result: torch.dtype, *types: torch.dtype) -> bool:
+def is_needed(precision: str, result: torch.dtype, dtype: torch.dtype) -> bool:
     """Tell whether the parts of a sum must meet in a state.
 
     Integers too are rounded only once, unless the result is an integer, which wraps in any order.
     """
     if dtypes.is_integer(NAMES[result]):
         return False
-    return precision == "exact" or all(dtypes.is_integer(NAMES[dtype]) for dtype in types)
+    return precision == "exact" or dtypes.is_integer(NAMES[dtype])
 
 
 def zero(device: torch.device, *shape: int) -> torch.Tensor:

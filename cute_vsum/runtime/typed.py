@@ -18,9 +18,9 @@ from cute_vsum.plan.groups import GroupPlanner
 from cute_vsum.plan.planner import Planner
 from cute_vsum.plan.superaccumulator import LOG_MAX_TERMS
 from cute_vsum.runtime import checks, memory
-from cute_vsum.runtime.checks import DTYPES, LOG_MAX_ELEMENTS, NAMES, check_count
+from cute_vsum.runtime.checks import LOG_MAX_ELEMENTS, check_count
+from cute_vsum.runtime.torch_types import DTYPES, FLOATS, NAMES
 
-FLOATS = "float64", "float32", "float16", "bfloat16"
 _kind_of = attrgetter("dtype", "device", "layout", "is_nested")
 
 
@@ -44,7 +44,7 @@ class TypedReduction:
         self.is_update = problem.skips_empty
         if problem.has_initial and not can_have_initial(problem):
             raise ValueError(
-                "an initial value goes only with plain terms of its own type, with no sign pending"
+                "an initial value goes only with plain terms of its own type, with no negative bit"
             )
         self.dtype = DTYPES[result]
         self.auxiliaries = tuple(DTYPES[name] for name in problem.auxiliaries)
@@ -84,7 +84,7 @@ def can_have_initial(problem: Problem) -> bool:
     """The value that an output holds goes in as one more element of the input, of weight one."""
     term = problem.term
     has_signs = problem.is_negated or problem.is_conjugated or problem.are_weights_negated
-    has_plain_weights = term.weight is None or problem.operands[term.weight] in FLOATS
+    has_plain_weights = term.weight is None or DTYPES[problem.operands[term.weight]] in FLOATS
     is_plain = not (term.is_transformed or term.is_selective or has_signs) and has_plain_weights
     return is_plain and problem.operands[0] == problem.result and problem.skips_empty
 

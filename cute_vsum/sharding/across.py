@@ -14,7 +14,8 @@ from cute_vsum.ir import INPUT, NO_EXTRAS, ROUND, Along, Extras, Reduction, dtyp
 from cute_vsum.ops import operator
 from cute_vsum.ops.formulas import counted
 from cute_vsum.plan import layout
-from cute_vsum.runtime import checks, states
+from cute_vsum.runtime import states
+from cute_vsum.runtime.torch_types import NAMES, result_dtype
 from cute_vsum.sharding import ranks, subtotals
 from cute_vsum.sharding.ranks import RankGrid
 from cute_vsum.support import Tensors
@@ -34,7 +35,7 @@ class SumAcross:
         self._term, self._epilogue = factored(reduction.term), reduction.epilogue
         self._of_term = Extras(tuple(numbers[: self._term.numbers]))
         self._numbers = numbers[self._term.numbers :]
-        self._dtype = checks.result_dtype(reduction)
+        self._dtype = result_dtype(reduction)
         self._wide = subtotals.subtotal_type(self._dtype, reduction.epilogue)
 
         shape, dims = own[0].shape, reduction.mapping.dims
@@ -42,9 +43,9 @@ class SumAcross:
         self._summed = resolved(dims, len(shape)) or range(len(shape))
         self._kept_shape = Along(dims, True).result_shape(shape)
         self._count = prod(shape[dim] for dim in self._summed)
-        problem = lower(reduction, [checks.NAMES[operand.dtype] for operand in own], str(reduction.result))
+        problem = lower(reduction, [NAMES[operand.dtype] for operand in own], str(reduction.result))
         is_long = problem.is_integer and most_terms << sum(own.highest for own in problem.factors) >= 2**53
-        # Integers too are rounded only once, unless the result is an integer, which wraps in any order.
+        # As `states.is_needed`; but a float64 holds a short sum of integers whole, in far fewer bytes.
         is_exact = is_long if problem.is_integer else reduction.precision == "exact"
         self._needs_states = is_exact and not dtypes.is_integer(problem.result)
 
@@ -92,7 +93,7 @@ class SumAcross:
     def _subtotals(self, sums: list[Part]) -> list[Tensor]:
         """Return this rank's unrounded sums, and then any divisors."""
         precision, found = "high" if self._reduction.precision == "exact" else self._reduction.precision, []
-        for (reduction, own, extras), name in zip(sums, (checks.NAMES[self._wide], "float64"), strict=False):
+        for (reduction, own, extras), name in zip(sums, (NAMES[self._wide], "float64"), strict=False):
             found.append(operator.call(reduction._replace(result=name, precision=precision), own, extras)[0])
         if self._epilogue.divides and len(sums) == 1:
             found.append(found[0].new_full((), self._count, dtype=torch.float64))

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_vsum import runtime
 from cute_vsum.ir import NO_EXTRAS, ROUND, Extras, Listed, Reduction
 from cute_vsum.ops import operator
 from cute_vsum.runtime import checks, memory, states
+from cute_vsum.runtime.torch_types import DTYPES, NAMES
 from cute_vsum.sharding import ranks, shards, shares, subtotals
 from cute_vsum.sharding.shares import Kind, Share, kinds_of
 from cute_vsum.support import Tensors
-from cute_vsum.support.torch_private import is_watched
+from cute_vsum.support.torch_private import PLAIN_TYPES, is_watched
 
 
 @ranks.between_graphs
@@ -29,7 +29,7 @@ def run_list(
     dtype, each = check(reduction, tensors, kinds, out), reduction.mapping == Listed(each=True)
     if not tensors:
         return delivered(torch.zeros((0,) * each, dtype=dtype), out)
-    reduction, device = reduction.replaced(result=checks.NAMES[dtype]), tensors[0].device
+    reduction, device = reduction.replaced(result=NAMES[dtype]), tensors[0].device
     with torch.no_grad(), shares.all_present(tensors, kinds) as found:
         if each:
             result = _each(reduction, extras, dtype, found, device)
@@ -64,7 +64,7 @@ def check(reduction: Reduction, tensors: Tensors, kinds: Sequence[Kind], out: Te
     if out is not None:
         checks.check_no_derivative([out])
         shards.target_of(out)
-    return checks.DTYPES[result]
+    return DTYPES[result]
 
 
 def delivered(result: Tensor, out: Tensor | None) -> Tensor:
@@ -137,7 +137,7 @@ def _met(
     """Return each sublist's states, added over the ranks; or else every rank's subtotals. Tell which."""
     wide = subtotals.subtotal_type(dtype, reduction.epilogue)
     if not states.is_needed(reduction.precision, dtype, share.tensors[0].dtype):
-        own = _sum_here(reduction._replace(result=checks.NAMES[wide], epilogue=ROUND), share.tensors, extras)
+        own = _sum_here(reduction._replace(result=NAMES[wide], epilogue=ROUND), share.tensors, extras)
         return False, ranks.gather(own[None], share.groups)
     totals = states.zero(share.tensors[0].device, 1 + wide.is_complex, len(sublists))
     for targets, tensors in zip(totals.unbind(1), sublists, strict=True):
@@ -148,6 +148,5 @@ def _met(
 
 def _sum_here(reduction: Reduction, tensors: Tensors, extras: Extras) -> Tensor:
     """A shard may be a subclass, such as the result of a collective that has yet to finish."""
-    if not is_watched() and memory.are_plain(tensors):
-        return runtime.run(reduction, tensors, None, operator.with_floats(extras))[0]
-    return operator.call(reduction, tensors, extras)[0]
+    are_plain = PLAIN_TYPES.issuperset(map(type, tensors)) and memory.are_plain(tensors[:1])  # on one device
+    return operator.result(reduction, tensors, extras, are_plain and not is_watched())

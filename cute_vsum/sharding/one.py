@@ -10,6 +10,7 @@ from torch import Tensor
 from cute_vsum.ir import Extras, Grouped, Reduction, factored, resolved
 from cute_vsum.ops import operator
 from cute_vsum.runtime import checks
+from cute_vsum.runtime.torch_types import result_dtype
 from cute_vsum.sharding import ranks, shards
 from cute_vsum.sharding.across import SumAcross
 from cute_vsum.sharding.shards import DTensor, Mesh, Placement
@@ -44,7 +45,7 @@ def run_one(reduction: Reduction, tensors: Tensors, out: Tensor | None, extras: 
         shards.beside(operand, mesh, placements, read) for operand in tensors[: operands - len(term.gathers)]
     ]
     if not shards.is_member(mesh):  # such a rank holds an empty tensor of every DTensor
-        result = own[0].to(checks.result_dtype(reduction))
+        result = own[0].to(result_dtype(reduction))
     elif groups := shards.groups_along(mesh, placements, ndim, summed):
         result = SumAcross(reduction, own, extras.numbers, groups, count).result()
     else:

@@ -22,16 +22,16 @@ MISPLACES_STRIDED_SHARDS = torch.__version__ < "2.13"  # 2.8 does, and those bet
 
 
 def is_dtensor(value: object) -> bool:
-    return _is_dtensor_class(type(value))
+    return is_dtensor_class(type(value))
 
 
 def has_dtensor(values: Sequence[object]) -> bool:
     if torch.compiler.is_dynamo_compiling():
         return any([is_dtensor(value) for value in values])  # noqa: C419
-    return any(map(_is_dtensor_class, set(map(type, values)) - _USUAL_CLASSES))
+    return any(map(is_dtensor_class, set(map(type, values)) - _USUAL_CLASSES))
 
 
-def _is_dtensor_class(kind: type) -> bool:
+def is_dtensor_class(kind: type) -> bool:
     return kind is not Tensor and issubclass(kind, Tensor) and hasattr(kind, "device_mesh")
 
 

@@ -37,10 +37,11 @@ def kinds_of(tensors: Sequence[Any]) -> list[Kind]:
     """The kinds are in the list's order, and so in the same order on every rank."""
     found: dict[tuple[Any, ...], Kind] = {}
     latest, kind = None, None
+    is_sharded = {own: shards.is_dtensor_class(own) for own in set(map(type, tensors))}
     with torch.no_grad():  # where `to_local` takes no time
         for position, tensor in enumerate(tensors):
             mesh, placements, own = None, (), tensor
-            if shards.is_dtensor(tensor):
+            if is_sharded[type(tensor)]:
                 mesh, placements, own = tensor.device_mesh, tensor.placements, tensor.to_local()
             key = mesh, placements, own.device, own.dtype, own.layout, own.is_nested
             if kind is None or key != latest:  # placements are slow to hash

@@ -12,7 +12,7 @@ from cute_vsum.ir import ROUND, Along, Epilogue, Extras, Problem, Reduction, dty
 from cute_vsum.ops import exact_states, operator
 from cute_vsum.ops.formulas import counted
 from cute_vsum.runtime import states
-from cute_vsum.runtime.checks import DTYPES, NAMES
+from cute_vsum.runtime.torch_types import DTYPES, NAMES
 from cute_vsum.support import Tensors
 
 Numbers = Sequence[float]  # the epilogue's

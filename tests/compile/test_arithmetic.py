@@ -13,7 +13,7 @@ from cute_vsum.ir.reduction import describe
 from cute_vsum.plan import grids
 from cute_vsum.plan.accumulators import BINS, LIMBS, choose_accumulator
 from cute_vsum.plan.spec import KernelSpec
-from cute_vsum.runtime.checks import NAMES
+from cute_vsum.runtime.torch_types import NAMES
 from tests import hostile
 from tests.oracle import FLOAT8S, FLOATS, assert_is, assert_sum, numbers, random_bits, true_sum, ulp
 

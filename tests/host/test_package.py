@@ -88,7 +88,8 @@ def test_one_operator_serves_every_sum():
         "ops/registration.py",
     ]
     assert {name for name in imports()["cute_vsum.ops.adapters"] if ".runtime" in name} == {
-        "cute_vsum.runtime.checks"
+        "cute_vsum.runtime.checks",
+        "cute_vsum.runtime.torch_types",
     }
 
 

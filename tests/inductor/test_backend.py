@@ -168,6 +168,55 @@ def test_backward_sees_the_rows_from_before_a_change(compiled, device, scale):
     torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
+# Each takes the gathered rows of a float32 input.
+TYPED_TERMS = {
+    "widened": lambda rows: (rows.double() + 1e9) - 1e9,
+    "widened by a constant": lambda rows: (rows + torch.full_like(rows, 1e9, dtype=torch.float64)) - 1e9,
+    "beyond float32": lambda rows: (rows.double() * 1024).exp().log(),
+    "what narrowing loses": lambda rows: rows.double() / 3 - (rows.double() / 3).float().double(),
+    "widened truth": lambda rows: (rows > 0).double() * 0.1,
+    "compared before widening": lambda rows: (rows > 0.1) * rows.double(),
+    "compared in a narrow type": lambda rows: (rows.bfloat16() > 0.1) * rows,
+    "cast bits": lambda rows: rows.half().view(torch.bfloat16).float(),
+}
+
+
+@pytest.mark.parametrize("name", TYPED_TERMS)
+def test_a_fused_term_keeps_its_types(compiled, device, name):
+    x, _, edges = inputs_on(device)
+    x = x.detach() / 40
+
+    def total(x, edges):
+        terms = TYPED_TERMS[name](x[edges[0]])
+        return terms.new_zeros(x.shape).index_add(0, edges[1], terms)
+
+    expected = total(x, edges)
+    slack = 16 * torch.finfo(expected.dtype).eps * expected.abs().max().item()
+    torch.testing.assert_close(compiled(total)(x, edges), expected, rtol=0, atol=slack)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float16])
+def test_gathered_narrow_rows_are_compared_as_torch_does(compiled, device, dtype):
+    x, _, edges = inputs_on(device)
+    x, wide = (x.detach() / 10).to(dtype), torch.float64 if dtype is torch.bool else torch.float32
+
+    def total(x, edges):
+        terms = ((x[edges[0]] > 0.1) & (x[edges[1]] != 0.3)).to(wide) * (1 + 2**-30)
+        return terms.new_zeros(x.shape).index_add(0, edges[1], terms)
+
+    assert torch.equal(compiled(total)(x, edges), total(x, edges))
+
+
+def test_an_index_whose_bits_are_cast(compiled, device):
+    x, e, edges = inputs_on(device)
+
+    def total(x, e, index):
+        return x.index_add(0, index.view(torch.int64), e)
+
+    index = edges[1].to(torch.uint64)
+    assert torch.equal(compiled(total)(x, e, index), total(x, e, index))
+
+
 def test_roundings_are_kept_on_request(compiled, device):
     def function(x, edges):
         return added(x[edges[0]].bfloat16().float(), edges, x)

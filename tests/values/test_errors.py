@@ -7,6 +7,7 @@ from torch.nested import as_nested_tensor
 
 from cute_vsum import ExactSum, mean, norm, reduce, reduce_all
 from cute_vsum.plan.superaccumulator import STATE_WORDS
+from cute_vsum.runtime.lists import LONG_LIST
 from tests.caches import CALLS_TO_WARM, forget, warm
 
 
@@ -170,3 +171,19 @@ def test_an_exact_state_takes_no_complex_terms(device):
 def test_a_meta_out_may_not_repeat_its_elements():
     with pytest.raises(ValueError, match="share memory"):
         reduce(torch.ones(2, 3, device="meta"), torch.ones(1, device="meta").expand(2), dim=1)
+
+
+@pytest.mark.parametrize("count", [LONG_LIST - 1, LONG_LIST])
+def test_each_tensor_of_a_known_list_is_checked(device, count):
+    pool, out = torch.ones(4 * count, device=device), torch.zeros((), device=device)
+    tensors = [*pool[:-8].view(-1, 4), torch.ones(5, device=device)[1:].double(), pool[:0]]
+    assert warm(reduce_all, tensors, out).item() == 4 * count - 4
+    with pytest.raises(ValueError, match=r"out overlaps tensors\[3\]"):
+        reduce_all(tensors, pool[15])
+    assert reduce_all(tensors, pool[-8]).item() == 4 * count - 4
+    pool.untyped_storage().resize_(4 * (4 * count - 9))
+    with pytest.raises(RuntimeError, match=rf"tensors\[{count - 3}\] has no memory"):
+        reduce_all(tensors, out)
+    pool.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match=r"tensors\[0\] has no memory"):
+        reduce_all(tensors, out)

@@ -11,7 +11,7 @@ from cute_vsum.bench import data
 from cute_vsum.bench.race import OURS, Race, expect
 from cute_vsum.bench.setting import Setting, ours, sum_race, with_exact
 from cute_vsum.bench.shapes import MODELS, random_shapes
-from cute_vsum.runtime.checks import DTYPES
+from cute_vsum.runtime.torch_types import DTYPES
 
 RANDOM_SHAPES = 120
 MOST_CHECKED_ELEMENTS = 2**17  # without a GPU

@@ -11,7 +11,7 @@ from cute_vsum.bench.peers import TORCH, Peer, torch_sum
 from cute_vsum.bench.race import OURS, Race, expect
 from cute_vsum.bench.setting import Setting, against_torch, ours, sum_race, with_exact
 from cute_vsum.bench.timing import DEVICE_PROTOCOLS
-from cute_vsum.runtime.checks import DTYPES
+from cute_vsum.runtime.torch_types import DTYPES
 
 LARGE_BYTES = 200 * 2**20
 
