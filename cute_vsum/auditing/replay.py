@@ -49,9 +49,11 @@ class Call(NamedTuple):
                 copies[id(tensor)] = tensor.clone()
         for tensors in sharers.values():
             copies.update(zip(map(id, tensors), _copied_together(tensors), strict=True))
-        return Call(
-            self.operator, *tree_map_only(Tensor, lambda own: copies[id(own)], (self.args, self.kwargs))
-        )
+
+        def copy_of(tensor: Tensor) -> Tensor:  # some kernels give more where a gradient is wanted
+            return copies[id(tensor)].requires_grad_() if tensor.requires_grad else copies[id(tensor)]
+
+        return Call(self.operator, *tree_map_only(Tensor, copy_of, (self.args, self.kwargs)))
 
 
 def rerun(call: Call) -> list[Tensor]:

@@ -1,3 +1,3 @@
 """The package's version, where every layer can import it."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

@@ -89,7 +89,7 @@ def test_one_operator_serves_every_sum():
     ]
     assert {name for name in imports()["cute_vsum.ops.adapters"] if ".runtime" in name} == {
         "cute_vsum.runtime.checks",
-        "cute_vsum.runtime.torch_types",
+        "cute_vsum.runtime.torch_types.result_name",
     }
 
 

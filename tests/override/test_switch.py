@@ -93,7 +93,9 @@ def test_a_pickle_keeps_the_options():
         fresh = pickle.dumps(original)
     for stored in (fresh, (ROOT / "tests/data/override_0_2.pickle").read_bytes()):
         assert repr(pickle.loads(stored)).startswith("cute_vsum.override(precision='exact', strict=True)")
-    assert "only='unrepeatable'" in repr(pickle.loads(pickle.dumps(cute_vsum.override(only="unrepeatable"))))
+    fresh = pickle.dumps(cute_vsum.override(only="unrepeatable"))
+    for stored in (fresh, (ROOT / "tests/data/override_0_3.pickle").read_bytes()):
+        assert "only='unrepeatable'" in repr(pickle.loads(stored))
 
 
 def test_as_a_decorator(override, tie):

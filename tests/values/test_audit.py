@@ -4,6 +4,7 @@ import copy
 import inspect
 import random
 from itertools import count
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import cute_vsum
 from cute_vsum import audit
 from cute_vsum.auditing import remedies
+from cute_vsum.auditing.replay import Call
 from tests.processes import LOOPBACK, run_python
 
 CALLS = count()
@@ -196,6 +198,22 @@ def test_odd_tensors(device):
         with FakeTensorMode():
             assert (torch.ones(3) + 1).shape == (3,)
     assert (report.findings + others.findings, report.unseen + others.unseen) == ([], {})
+
+
+def test_a_kernel_that_asks_whether_a_gradient_is_wanted():
+    dense = torch.ones(3, 2, requires_grad=True)
+    with audit() as report:
+        torch.sparse.mm(torch.eye(3).to_sparse_csr(), dense, "amax").sum().backward()
+    assert (report.findings, report.unseen) == ([], {})
+
+
+def test_arguments_too_large_to_copy_are_only_noted(device, monkeypatch):
+    monkeypatch.setattr(Call, "copied", Mock(side_effect=torch.OutOfMemoryError))
+    x = torch.ones(3, device=device)
+    with audit() as report:
+        y = x + 1
+    assert y.tolist() == [2] * 3
+    assert report.unseen == {"aten.add, since its arguments are too large to copy": 1}
 
 
 def test_a_rerun_that_raises_is_only_noted(device):

@@ -93,6 +93,23 @@ def test_opens_a_program_that_the_second_release_exported():
     torch.testing.assert_close(tuple(results), expected, rtol=0, atol=0)
 
 
+def test_opens_a_program_that_the_third_release_exported():
+    """It has a formula, a gather, offsets, the statistics and a list. It must never be written again."""
+    x, weights, index = small_integers(9, 4), torch.tensor([1.0, 2, 1, 4]), torch.arange(9) % 2
+    rows, wide = torch.tensor([7, 0, 3, 3, 8, 1, 0, 5, 5]), x.double()
+    expected = (
+        ((wide - weights) ** 2 * 0.5).mean(1),
+        torch.zeros(3, 4).index_add_(0, index, x[rows] * weights),
+        torch.stack([x[:3].sum(0), x[3:7].sum(0)]),
+        wide.var(0, correction=0),
+        wide.std(),
+        wide.logsumexp(1),
+        torch.stack([wide.norm(), weights.double().norm()]),
+    )
+    results = torch.export.load(ROOT / "tests/data/exported_0_3.pt2").module()(x, weights, index, rows)
+    torch.testing.assert_close(list(results), [own.float() for own in expected], rtol=2**-22, atol=0)
+
+
 def test_the_stored_form_of_a_reduction():
     """Exported programs hold such texts, so each must keep its meaning."""
     x, index = torch.tensor([3.0, -4, 12]), torch.tensor([0, 0, 1])

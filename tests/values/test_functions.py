@@ -476,6 +476,7 @@ def keeps_a_value(a, kept=[]):  # noqa: B006
         (lambda a: torch.ones(()) * a, "pass it in the tuple"),
         (lambda a: torch.maximum(torch.ones(()), a), "pass it in the tuple"),
         (lambda a: torch.add(a, a, alpha=2), "cannot give add the argument alpha="),
+        (lambda a: a.clamp_min(max=2), "cannot give clamp_min the argument max="),
         (lambda a: a.exp(1), "exp takes 1"),
         (lambda a: a & a, "& takes comparisons"),
         (lambda a: a * 1j, "met complex"),

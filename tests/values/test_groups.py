@@ -220,6 +220,7 @@ def test_meta_tensors():
     assert mean(x, dim=1, by=Groups.from_index(index, 3)).shape == (5, 3)
 
 
-def test_opens_the_stored_pickle_of_a_release():
-    both = pickle.loads((ROOT / "tests/data/groups_0_2.pickle").read_bytes())
-    assert [reduce(torch.tensor([1.0, 2, 4]), by=by).tolist() for by in both] == [[2, 5], [1, 6]]
+@pytest.mark.parametrize(("release", "sums"), [("0_2", [[2, 5], [1, 6]]), ("0_3", [[4, 5], [8, 1]])])
+def test_opens_the_stored_pickle_of_a_release(release, sums):
+    both = pickle.loads((ROOT / f"tests/data/groups_{release}.pickle").read_bytes())
+    assert [reduce(torch.tensor([1.0, 2, 4]), by=by).tolist() for by in both] == sums
