@@ -7,10 +7,12 @@ import subprocess
 import sys
 import tempfile
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from importlib import import_module, util
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -50,6 +52,24 @@ def torch_sum(tensor: torch.Tensor, dim: Dims = None) -> Call:
     return lambda: torch.sum(tensor, dim, out=out)
 
 
+@contextmanager
+def deterministic() -> Iterator[None]:
+    """Torch's deterministic mode at its fastest."""
+    settings: Any = torch.utils.deterministic
+    filled, settings.fill_uninitialized_memory = settings.fill_uninitialized_memory, False
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+        settings.fill_uninitialized_memory = filled
+
+
+def compiled_sum(tensor: torch.Tensor, dim: Dims = None) -> Call:
+    torch.compiler.reset()  # each size gets kernels of its own, past any limit on recompiles
+    return partial(torch.compile(lambda own: own.sum(dim), dynamic=False, fullgraph=True), tensor)
+
+
 def cub_segments() -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None:
     """Return CUB's sum of a float32 vector by int64 offsets, if nvcc can build it."""
     try:
@@ -71,15 +91,7 @@ def cub_segments() -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | Non
 def _compiled() -> Peer:
     if not util.find_spec("triton"):
         raise Unavailable("Triton is not installed")
-
-    def total(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.sum()
-
-    def bind(tensor: torch.Tensor) -> Call:
-        torch.compiler.reset()  # each size gets kernels of its own, past any limit on recompiles
-        return partial(torch.compile(total, dynamic=False, fullgraph=True), tensor)
-
-    return bind
+    return compiled_sum
 
 
 def _cub() -> Peer:

@@ -12,6 +12,7 @@ from cute_vsum import inductor
 from cute_vsum.api import Groups, reduce
 from cute_vsum.bench import data, networks
 from cute_vsum.bench.networks import Network
+from cute_vsum.bench.peers import deterministic
 from cute_vsum.bench.race import OURS, Calls, Expected, Race
 from cute_vsum.bench.setting import Setting
 from cute_vsum.bench.suites import models
@@ -85,7 +86,7 @@ def _model_race(name: str, model: Model, network: Network) -> Race:
         OURS: (inductor.backend, nullcontext),
         "Inductor": ("inductor", nullcontext),
     }
-    ways |= {"deterministic": ("inductor", models.deterministic)} if model.is_repeatable else {}
+    ways |= {"deterministic": ("inductor", deterministic)} if model.is_repeatable else {}
     torch.compiler.reset()
     plain = network.forward_and_backward().double()
     for contender, (compiler, context) in ways.items():

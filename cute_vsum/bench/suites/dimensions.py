@@ -8,6 +8,7 @@ import torch
 
 from cute_vsum.api import Groups
 from cute_vsum.bench import data
+from cute_vsum.bench.peers import compiled_sum
 from cute_vsum.bench.race import OURS, Race, expect
 from cute_vsum.bench.setting import Setting, ours, sum_race, with_exact
 from cute_vsum.bench.shapes import MODELS, random_shapes
@@ -29,7 +30,8 @@ def dims(setting: Setting) -> Iterator[Race]:
     for name in ("float32", "bfloat16"):
         flat = data.typical(count, DTYPES[name], setting.device)
         for shape, dim in [*cases, ((64, count >> 16, 1024), 1)]:
-            yield with_exact(flat.view(shape), "clean", f"{name} {shape} dim={dim}", dim)
+            race = with_exact(x := flat.view(shape), "clean", f"{name} {shape} dim={dim}", dim)
+            yield race.enter({"torch.compile": compiled_sum(x, dim)} if x.is_cuda else {}, expect(x, dim))
 
 
 def shapes(setting: Setting) -> Iterator[Race]:

@@ -141,6 +141,7 @@ def _atomic_routes(x: Tensor, labels: Tensor, size: int) -> Calls:
 
 def _torch_routes(x: Tensor, labels: Tensor, size: int) -> Calls:
     routes = _atomic_routes(x, labels, size)
+    routes["deterministic"] = peers.deterministic()(routes["index_add_"])
     if x.dim() == 1:
         routes["bincount"] = partial(torch.bincount, labels, x, size)
     else:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from cute_vsum.bench import networks, timing
 from cute_vsum.bench.networks import Network
+from cute_vsum.bench.peers import deterministic
 from cute_vsum.bench.race import OURS, Expected, Race
 from cute_vsum.bench.setting import Setting
 from cute_vsum.overriding import override
@@ -26,6 +27,7 @@ class Model(NamedTuple):
     package: str
     build: Callable[[torch.device], Network]
     is_repeatable: bool  # attention's backward has atomics of its own
+    has_deterministic_mode: bool = True  # or else torch raises in it
 
 
 GRAPH_SAGE = partial(networks.graph_network, "GraphSAGE")
@@ -34,7 +36,7 @@ MODELS = {
     "GraphSAGE with hubs": Model("torch_geometric", partial(GRAPH_SAGE, has_hubs=True), True),
     "GraphSAGE, new edges": Model("torch_geometric", partial(GRAPH_SAGE, is_redrawn=True), True),
     "message passing": Model("torch", networks.message_passing, True),
-    "segmentation": Model("torch", networks.segmentation, True),
+    "segmentation": Model("torch", networks.segmentation, True, has_deterministic_mode=False),
     "GPT-2 small": Model("transformers", networks.gpt2, False),
     "mixture of experts": Model("transformers", networks.mixture_of_experts, False),
 }
@@ -102,7 +104,11 @@ def _training_race(name: str, model: Model, network: Network) -> Race:
 
     if model.is_repeatable and parameters[0].is_cuda:
         check_same_bits(name, network, _switched_on)
-    others = {"exact": partial(_switched_on, precision="exact")} if model.is_repeatable else {}
+    others: dict[str, Context] = (
+        {"exact": partial(_switched_on, precision="exact")} if model.is_repeatable else {}
+    )
+    if model.is_repeatable and model.has_deterministic_mode:
+        others["deterministic"] = deterministic
     return _race(name, parameters, step, others)
 
 
@@ -149,19 +155,6 @@ def _switched_on(**options: Any) -> Iterator[None]:
     switch.uninstall()
     if switch.handed_back:
         print(f"some sums were handed back:\n{switch}")
-
-
-@contextmanager
-def deterministic() -> Iterator[None]:
-    """Torch's deterministic mode at its fastest."""
-    settings: Any = torch.utils.deterministic
-    filled, settings.fill_uninitialized_memory = settings.fill_uninitialized_memory, False
-    torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
-        settings.fill_uninitialized_memory = filled
 
 
 @contextmanager
