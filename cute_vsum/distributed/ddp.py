@@ -2,6 +2,7 @@
 
 Rank 0 adds its gradient onto the running one, as one process would. The others drop their running gradient
 as the new one comes, so their buckets hold that alone. The exchange then adds the buckets in rank order.
+An absent gradient is -0.0, the one value that changes no sum.
 """
 
 import weakref

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from cute_vsum.inductor.nodes import Builder, is_same, name_of, value, varying_dims
+from cute_vsum.inductor.nodes import Builder, aten, is_same, name_of, value, varying_dims
 from cute_vsum.ir import INPUT, Expression, tracing
 from cute_vsum.ir.functions import FUNCTIONS
 from cute_vsum.ops.formulas import value_type
@@ -19,7 +19,7 @@ COPIES = frozenset(("convert_element_type", "clone", "alias", "expand", "reshape
 ARITHMETIC = frozenset((*FUNCTIONS, *tracing.COMPOSITES, "relu")) - {"floor_divide"}
 GATHERS = frozenset(("index", UNSAFE_INDEX, "gather", "embedding"))
 LOGIC = {f"bitwise_{name}": f"logical_{name}" for name in ("and", "or", "xor", "not")}
-COMPARISONS = frozenset(("lt", "le", "gt", "ge", "eq", "ne"))
+ROUND_NUMBERS = frozenset(("lt", "le", "gt", "ge", "eq", "ne", "remainder"))  # to the tensor's type, first
 STEPS = ARITHMETIC | COPIES | LOGIC.keys()
 
 
@@ -109,19 +109,19 @@ class Fusion:
         for node in steps:
             given = node.args[: 1 if name_of(node) in COPIES else None]
             arguments = [values.get(own, _number_in(own)) if isinstance(own, Node) else own for own in given]
-            if name_of(node) in COMPARISONS:  # which round a number to the tensor's type
+            if name_of(node) in ROUND_NUMBERS:
                 arguments = [_rounded(own, torch.result_type(*map(value, given))) for own in arguments]
             values[node] = _applied(tape, str(name_of(node)), arguments)
         return Term(inputs, None, *tape.formula(values[top]))
 
-    def _reaches_a_gather(self, node: Node) -> bool:
+    def _reaches_a_gather(self, node: Node, depth: int = 0) -> bool:
         """Tell whether it is one, or is computed from one by steps whose results nothing else would keep."""
         if node not in self._reaches:
             is_kept = any(user.op == "output" for user in node.users)
-            is_passed = (self._is_step(node) or self._is_copy(node)) and not is_kept
+            is_passed = (self._is_step(node) or self._is_copy(node)) and not is_kept and depth <= MOST_STEPS
             inputs = [own for own in node.all_input_nodes if isinstance(value(own), torch.Tensor)]
             self._reaches[node] = bool(self._gather(node)) or (
-                is_passed and any(map(self._reaches_a_gather, inputs))
+                is_passed and any(self._reaches_a_gather(own, depth + 1) for own in inputs)
             )
         return self._reaches[node]
 
@@ -129,7 +129,8 @@ class Fusion:
         name, tensors = name_of(node), list(map(value, node.all_input_nodes))
         if not (name in ARITHMETIC or name in LOGIC) or node.kwargs or not self._is_whole(node):
             return False
-        if value(node).dtype in self._rounded:
+        # Our power takes an exponent of 0.5 for a root, as torch does only a number.
+        if value(node).dtype in self._rounded or node.target is aten.pow.Tensor_Tensor:
             return False
         gives_truth = name in LOGIC or (name in FUNCTIONS and FUNCTIONS[name].gives_truth)
         return gives_truth == (value(node).dtype is torch.bool) and all(

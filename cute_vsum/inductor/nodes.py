@@ -137,7 +137,11 @@ class Builder:
     def vector(self, index: Node, dim: int) -> Node:
         """Return an index that varies along one dimension alone as a vector: the same node for equal ones."""
         base, axis = index, (value(index).shape[dim], value(index).stride(dim))
-        while name_of(base) in RESHAPES:
+        # A reshaping that copies may reorder.
+        while (
+            name_of(base) in RESHAPES
+            and value(base).untyped_storage() is value(base.args[0]).untyped_storage()
+        ):
             base = base.all_input_nodes[0]
             if value(base).dim() == 1 and is_same((len_of(base), value(base).stride(0)), axis):
                 index, dim = base, 0
@@ -146,11 +150,11 @@ class Builder:
         return self._first_like(index)
 
     def _first_like(self, node: Node) -> Node:
-        """Return the first node that was asked about, and that surely has the same values."""
+        """Return the first node that was asked about and surely has the same values, if it is earlier."""
         if name_of(node) not in REPEATED:
             return node
         key = node.target, map_arg(node.args, self._first_like), map_arg(node.kwargs, self._first_like)
-        return self._firsts.setdefault(key, node)
+        return min(self._firsts.setdefault(key, node), node)
 
 
 def len_of(vector: Node) -> Any:

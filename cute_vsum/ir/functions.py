@@ -1,4 +1,8 @@
-"""The functions that a formula is made of. Exported programs store their names, which are torch's."""
+"""The functions that a formula is made of. Exported programs store their names, which are torch's.
+
+A `Math` has numpy's names; `kernels.primitives.functions` and `cpu.functions` supply what either side lacks.
+Its `add` and `multiply` are for where no fused multiply-add may form.
+"""
 
 from collections.abc import Callable, Sequence
 from math import log, pi, sqrt

@@ -7,8 +7,8 @@ out of range. The sort orders *words*, each with a key above a row's number.
 each word instead: the position of the first word with its key. So the last word of each group stands for
 that group, and all others for empty ones.
 
-A sort can *carry* the index of a gather, which a sum would otherwise look up at random for each word. After
-the offsets then come that index's entries in the words' order, and a copy in their own, both as int32.
+A sort can *carry* the index of a gather, since looking that up at random for each word takes a quarter of a
+large sum. After the offsets then come its entries in the words' order, and a copy in their own, as int32.
 """
 
 from typing import Any, Final

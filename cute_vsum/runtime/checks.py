@@ -77,11 +77,12 @@ def check_shapes(reduction: Reduction, tensors: Tensors, out: Tensor | None, siz
     if isinstance(mapping, Listed):
         shape: tuple[int, ...] = (len(tensors),) if mapping.each else ()
     else:
-        whole, *others = shapes_as_read(factored(reduction.term), [own.shape for own in tensors[:count]])
+        term = factored(reduction.term)
+        whole, *others = shapes_as_read(term, [own.shape for own in tensors[:count]])
         for name, own in zip(reduction.operands[1:], others, strict=True):
             _check_broadcast(name, own, whole)
         if isinstance(mapping, Grouped):
-            _check_rows(mapping, whole, tensors[count:], size, "rows" in reduction.operands)
+            _check_rows(mapping, whole, tensors[count:], size, len(term.gathers) > 0)
         shape = mapping.result_shape(whole, size)
     if not reduction.epilogue.rounds:
         shape = (*shape, STATE_WORDS)

@@ -12,6 +12,8 @@ from cute_vsum.runtime.torch_types import NAMES
 from cute_vsum.support import Tensors
 from cute_vsum.support.torch_private import PLAIN_TYPES, is_zero_tensor, storage_address
 
+# Without it a long list's lazy clones copy their storage, since `address_of` is three times as slow.
+_read_only_address = getattr(Tensor, "const_data_ptr", Tensor.data_ptr)
 MAX_WORK = 100_000  # deciding overlap is NP-hard in general; past this, views count as overlapping
 
 
@@ -75,7 +77,7 @@ def check_storage(tensor: Tensor, name: str) -> None:
 
 def sound_addresses(tensors: Tensors, extents: Sequence[Array], begin: int, end: int) -> list[int]:
     """Test many tensors at once. Give nothing if any may fail `check_storage`, or meets these bytes."""
-    (sizes, reaches), addresses = extents, list(map(Tensor.data_ptr, tensors))
+    (sizes, reaches), addresses = extents, list(map(_read_only_address, tensors))
     capacities = map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors))
     firsts, offsets, room = (
         np.fromiter(own, np.int64) for own in (addresses, map(Tensor.storage_offset, tensors), capacities)

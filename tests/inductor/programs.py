@@ -145,6 +145,11 @@ class Program:
     def _index(self, shape, bound, may_wrap=False, may_be_narrow=True):
         """Most are used again, if they fit."""
         rng = self._rng
+        if len(shape) == 2 and shape[1][0] == shape[1][1] and rng.random() < 0.3:
+            vector = self._index(
+                (tuple(own * shape[1][0] for own in shape[0]),), bound, may_wrap, may_be_narrow
+            )
+            return f"{vector}.view({shape[1][0]}, -1).t()"
         wraps, is_narrow = may_wrap and rng.random() < 0.4, may_be_narrow and rng.random() < 0.25
         if (key := (shape, bound, wraps, is_narrow)) not in self._indices or rng.random() < 0.2:
             name, is_pair = f"i{len(self.inputs)}", rng.random() < 0.4

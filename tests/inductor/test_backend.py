@@ -1,5 +1,6 @@
 """The compile backend against eager torch. Small integers make both exact."""
 
+import functools
 import random
 import re
 import tomllib
@@ -104,6 +105,10 @@ CASES = {
         lambda x, e, i: x.view(-1, 2, 8).gather(0, i.T[:, :, None].expand(-1, -1, 8)) * e.view(-1, 2, 8),
         None,
     ),
+    "transposed index": (
+        lambda x, e, i: x.index_put((i[1].view(5, 6).t(),), e.view(6, 5, -1), accumulate=True),
+        "its target$",
+    ),
     "embedding": (lambda x, e, i: F.embedding(i, x, padding_idx=2) * e, None),
     "mean": (
         lambda x, e, i: torch.zeros_like(x).scatter_reduce(
@@ -177,6 +182,9 @@ TYPED_TERMS = {
     "widened truth": lambda rows: (rows > 0).double() * 0.1,
     "compared before widening": lambda rows: (rows > 0.1) * rows.double(),
     "compared in a narrow type": lambda rows: (rows.bfloat16() > 0.1) * rows,
+    "remainder in a narrow type": lambda rows: (((rows > 0) * 100.0).bfloat16() % 0.7 > 0.3) * rows,
+    "a tensor exponent": lambda rows: ((rows - 1) / 0) ** torch.full_like(rows, 0.5),
+    "a long chain": lambda rows: functools.reduce(lambda own, _: -own.abs() + 1, range(400), rows),
     "cast bits": lambda rows: rows.half().view(torch.bfloat16).float(),
 }
 
@@ -191,7 +199,7 @@ def test_a_fused_term_keeps_its_types(compiled, device, name):
         return terms.new_zeros(x.shape).index_add(0, edges[1], terms)
 
     expected = total(x, edges)
-    slack = 16 * torch.finfo(expected.dtype).eps * expected.abs().max().item()
+    slack = 16 * torch.finfo(expected.dtype).eps * expected.nan_to_num(0, 0).abs().max().item()
     torch.testing.assert_close(compiled(total)(x, edges), expected, rtol=0, atol=slack)
 
 
@@ -205,6 +213,16 @@ def test_gathered_narrow_rows_are_compared_as_torch_does(compiled, device, dtype
         return terms.new_zeros(x.shape).index_add(0, edges[1], terms)
 
     assert torch.equal(compiled(total)(x, edges), total(x, edges))
+
+
+def test_messages_that_pass_both_ways(compiled, device):
+    x, _, edges = inputs_on(device)
+
+    def total(x, edges):
+        there = torch.zeros_like(x).index_add(0, edges[1], x[edges[0]])
+        return there + torch.zeros_like(x).index_add(0, edges[0], x[edges[1]])
+
+    assert torch.equal(compiled(total)(x.detach(), edges), total(x, edges))
 
 
 def test_an_index_whose_bits_are_cast(compiled, device):

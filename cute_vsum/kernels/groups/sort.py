@@ -1,8 +1,8 @@
 """A stable radix sort of an index, over only the bits that its keys have. `plan.sort` has the terms.
 
-It is one launch, in phases: each pass counts one digit of the words and then places them, and the last phase
-finds the offsets and orders what is carried. A sort that was kept is first compared with its sources, and the
-launch then returns at once unless they differ.
+It is one launch, because a small sum is bound by the host. Each pass counts one digit of the words and then
+places them, and a last phase finds the offsets and orders what is carried. A sort that was kept is first
+compared with its sources, and the launch then returns at once unless they differ: the host never waits.
 """
 
 from functools import partial

@@ -1,7 +1,7 @@
 """Typed access to global and shared memory.
 
-Operands are raw addresses, not `cute.Tensor`s: strides and alignments are known only at run time, and
-the DSL cuts a layout's extents to 32 bits.
+Operands are raw addresses, not `cute.Tensor`s: strides and alignments are known only at run time, the
+DSL cuts a layout's extents to 32 bits, and converting a tensor would cost the host on every call.
 """
 
 from functools import reduce
