@@ -7,7 +7,16 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from cute_vsum.inductor.nodes import Builder, Size, aten, is_view, name_of, value
+from cute_vsum.inductor.nodes import (
+    Builder,
+    Size,
+    aten,
+    bases_read_by,
+    is_view,
+    name_of,
+    value,
+    writes_to_inputs,
+)
 from cute_vsum.ir import Problem, Reduction, lower
 from cute_vsum.ir.reduction import encode
 from cute_vsum.runtime.torch_types import NAMES
@@ -38,22 +47,29 @@ def new_sum(build: Builder, call: Call) -> Node:
 
 
 def update(build: Builder, call: Call, target: Node, replaced: Node) -> Node:
-    """Inductor lets the sum write the target itself unless a later node reads that, which is too lenient.
-
-    It may compute an earlier reader later, take a view for a way of indexing, or count on any write to an
-    input. So the target is copied unless the replaced node is its only reader and its only writer.
-    """
     reduction, tensors, numbers, size = call
-    others = [own for own in target.users if own is not replaced and name_of(own) != "sym_size"]
-    is_written_back = all(name_of(own) == "copy_" and own.args[:2] == (target, replaced) for own in others)
-    is_foreign = target.op != "call_function" and not others  # Inductor's copy would keep its strides
-    if is_view(target) or is_foreign or target in tensors or not is_written_back:
+    if target in tensors or not _may_overwrite(target, replaced):
         target = build.call(aten.clone.default, target, memory_format=torch.contiguous_format)
     given = {"reduction": encode(reduction), "tensors": tensors, "numbers": list(numbers), "size": size}
     functional = torch.ops.higher_order.auto_functionalized
     return build.call(
         operator.getitem, build.call(functional, ours.reduction.into, **given, target=target), 1
     )
+
+
+def _may_overwrite(target: Node, replaced: Node) -> bool:
+    """Inductor lets the sum write the target itself unless a later node reads that, which is too lenient.
+
+    It may compute an earlier reader later, take a view for a way of indexing, or count on any write to an
+    input. It may also have put the target into the memory of an input that the graph changes.
+    """
+    others = [own for own in target.users if own is not replaced and name_of(own) != "sym_size"]
+    writes = writes_to_inputs(target.graph)
+    if target.op == "call_function":
+        return not (others or writes or is_view(target))
+    # An input must take the result anyway, since Inductor's copy of it would keep its strides.
+    is_written_back = all(own in writes and own.args[:2] == (target, replaced) for own in others)
+    return bool(others) and is_written_back and replaced not in bases_read_by([target.graph.output_node()])
 
 
 def sort(build: Builder, index: Node, size: Size, keep: bool) -> list[Node]:

@@ -1,7 +1,7 @@
 """Adds nodes to a graph, each with the fake value that Inductor plans by, and reads the graph's own."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -48,6 +48,14 @@ def is_view(node: Node) -> bool:
 
 def base_of(node: Node) -> Node:
     return base_of(node.all_input_nodes[0]) if is_view(node) else node
+
+
+def bases_read_by(nodes: Iterable[Node]) -> set[Node]:
+    return {base_of(own) for node in nodes for own in node.all_input_nodes}
+
+
+def writes_to_inputs(graph: Graph) -> list[Node]:
+    return graph.find_nodes(op="call_function", target=aten.copy_.default)
 
 
 def is_zero(node: Node) -> bool:

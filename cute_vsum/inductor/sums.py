@@ -13,7 +13,15 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from cute_vsum.inductor import calls, fusion, scatters, twins
 from cute_vsum.inductor.by_index import SumsByIndex
-from cute_vsum.inductor.nodes import Builder, arguments_of, base_of, name_of, value
+from cute_vsum.inductor.nodes import (
+    Builder,
+    arguments_of,
+    base_of,
+    bases_read_by,
+    name_of,
+    value,
+    writes_to_inputs,
+)
 from cute_vsum.ir import MEAN, ROUND, Along, describe
 from cute_vsum.plan.groups import MOST_SCATTERED_COLUMNS
 from cute_vsum.runtime.torch_types import FLOATS, NAMES
@@ -71,13 +79,15 @@ def spare_saving(graph: Graph, precision: str, devices: Container[str]) -> None:
     for node in graph.nodes:
         if sums and name_of(node) == "full":  # all of them, since equal ones are merged after this
             _mark(node, CheckpointPolicy.MUST_RECOMPUTE)
-    # Backward may read only what nobody can have changed: the graph's own tensors, and indices that it needs.
-    indices = {base_of(own) for node in sums for own in node.all_input_nodes}
+    # Backward may read only what nobody can have changed: tensors that the caller never sees, and the indices
+    # that it needs anyway.
+    indices = bases_read_by(filter(torch_private.is_in_backward, sums))
+    seen = bases_read_by([graph.output_node(), *writes_to_inputs(graph)])
     for node in sums:
         is_wide = scatters.width_of(node) > MOST_SCATTERED_COLUMNS
         for gather in fusion.gathers_behind(node.all_input_nodes[-1]) if is_wide else ():
             rows, *others = map(base_of, gather.all_input_nodes)
-            if rows.op != "placeholder" and indices.issuperset(others):
+            if rows.op != "placeholder" and rows not in seen and indices.issuperset(others):
                 _mark(gather, CheckpointPolicy.MUST_RECOMPUTE)
                 _mark(rows, CheckpointPolicy.MUST_SAVE)
 

@@ -270,6 +270,11 @@ def example_size(size: Any) -> int:
     return 1 if value is None else int(value)
 
 
+def is_in_backward(node: Any) -> bool:
+    """Take a node of a joint graph."""
+    return bool(node.meta.get("partitioner_tag") == "is_backward")
+
+
 def is_symbolic_number(number: Any) -> bool:
     if not is_dynamo_compiling():  # to which a symbolic one looks like any other
         return isinstance(number, (torch.SymInt, torch.SymFloat))

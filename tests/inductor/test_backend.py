@@ -173,6 +173,50 @@ def test_backward_sees_the_rows_from_before_a_change(compiled, device, scale):
     torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
+def returned_rows(x, e, edges, memory):
+    rows = x * 2
+    return added(F.embedding(edges[0], rows) * e[:, :1], edges, x), rows
+
+
+def remembered_rows(x, e, edges, memory):
+    rows = x @ torch.eye(WIDTH, device=x.device)
+    memory.copy_(rows.detach())
+    return added(F.embedding(edges[0], rows) * e[:, :1], edges, x), memory
+
+
+def rows_updated_in_place(x, e, edges, memory):
+    memory.scatter_add_(0, spread(edges[1], e), e.detach())
+    return added(F.embedding(edges[0], memory) * e[:, :1], edges, x), memory
+
+
+@pytest.mark.parametrize("function", [returned_rows, remembered_rows, rows_updated_in_place])
+def test_backward_reads_no_rows_that_the_caller_may_change(compiled, device, function):
+    """By `embedding`, since plain Inductor too would have backward repeat an indexing."""
+
+    def gradient(way):
+        x, e, edges = inputs_on(device)
+        total, seen = way(x, e, edges, torch.ones_like(x))
+        seen.detach().add_(1)
+        return torch.autograd.grad(total.sum(), e)
+
+    torch.testing.assert_close(gradient(compiled(function)), gradient(function), rtol=0, atol=0)
+
+
+def test_backward_reads_no_index_that_eager_torch_would_not_keep(compiled, device):
+    def function(x, e, sources, targets):
+        degrees = x.new_zeros(len(x)).scatter_add(0, sources, torch.ones_like(e[:, 0]))
+        messages = F.embedding(sources, x * 2) * e[:, :1]
+        return torch.zeros_like(x).scatter_add(0, spread(targets, e), messages), degrees
+
+    def gradient(way):
+        x, e, edges = inputs_on(device)
+        total, _ = way(x.detach(), e, sources := edges[0].clone(), edges[1])
+        sources.zero_()
+        return torch.autograd.grad(total.sum(), e)
+
+    torch.testing.assert_close(gradient(compiled(function)), gradient(function), rtol=0, atol=0)
+
+
 # Each takes the gathered rows of a float32 input.
 TYPED_TERMS = {
     "widened": lambda rows: (rows.double() + 1e9) - 1e9,
@@ -265,6 +309,51 @@ def test_a_target_that_others_use_keeps_its_value(compiled, device, function):
     own, plain = torch.ones(3, device=device), torch.ones(3, device=device)
     assert torch.equal(compiled(function)(own, *others), function(plain, *others))
     assert torch.equal(own, plain)
+
+
+def snapshot(x, index, e):
+    return x.scatter_add_(0, index, e).clone()
+
+
+def snapshot_of_a_part(x, index, e):
+    return x.scatter_add_(0, index, e).clone()[1:]
+
+
+def flushed(x, index, e):
+    result = x.scatter_add_(0, index, e).clone()
+    x.zero_()
+    return result
+
+
+def flushed_after_a_put(x, index, e):
+    x[index] = e[:1]
+    result = x.scatter_add(0, index, e)
+    x.zero_()
+    return result
+
+
+def written_back_after_a_put(x, index, e):
+    x[index] = e[:1]
+    return x.scatter_add(0, index, e)
+
+
+def copied_out(x, index, e):
+    result = (x * 2).scatter_add(0, index, e)
+    x.copy_(result)
+    return result
+
+
+@pytest.mark.parametrize(
+    "function",
+    [snapshot, snapshot_of_a_part, flushed, flushed_after_a_put, written_back_after_a_put, copied_out],
+)
+def test_a_result_shares_no_memory_with_an_input_that_is_changed(compiled, device, function):
+    others = torch.tensor([1, 1], device=device), torch.tensor([5.0, 6], device=device)
+    own, plain = torch.ones(3, device=device), torch.ones(3, device=device)
+    result = compiled(function)(own, *others)
+    assert torch.equal(result, function(plain, *others))
+    assert torch.equal(own, plain)
+    assert result.untyped_storage() is not own.untyped_storage()
 
 
 def test_a_result_has_the_strides_of_the_one_that_it_replaces(compiled, device):
