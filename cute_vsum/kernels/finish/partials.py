@@ -24,6 +24,7 @@ from cute_vsum.plan.spec import FIRST_PARTIAL_WORD, KernelSpec
 
 # In flight in each of a collector's threads.
 POLLED_WORDS = {"span": 4, "list": 4, "each": 4, "rows": 8, "columns": 16}
+MOST_POLLED_WITH_A_FALLBACK = 12  # which keeps registers for starting over; with more, DSL 4.9.1 spills
 SIGN_BIT = -(2**63)
 READY_BIT = 2**32
 
@@ -101,7 +102,9 @@ def _batch(
     """Return the slots that a member polls at once, and whether each exists."""
     left = where(place.active, end - first - place.member, 0)
     slot, slots = _slot(spec, workspace, place, first + place.member), []
-    for _ in range(max(POLLED_WORDS[spec.mapping] // spec.partial_words, 1)):
+    words = POLLED_WORDS[spec.mapping]
+    words = words if spec.fallback is None else min(words, MOST_POLLED_WITH_A_FALLBACK)
+    for _ in range(max(words // spec.partial_words, 1)):
         slots.append((slot, left > 0))
         slot, left = slot + place.members * spec.partial_words, left - place.members
     return slots
