@@ -7,21 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from cute_vsum.inductor.nodes import (
-    Builder,
-    Size,
-    aten,
-    bases_read_by,
-    is_view,
-    name_of,
-    value,
-    writes_to_inputs,
-)
+from cute_vsum.inductor import scatters
+from cute_vsum.inductor.nodes import Builder, Size, aten, bases_read_by, name_of, value, writes_to_inputs
 from cute_vsum.ir import Problem, Reduction, lower
 from cute_vsum.ir.reduction import encode
 from cute_vsum.runtime.torch_types import NAMES
 
 ours = torch.ops.cute_vsum
+
+MATRIX_PRODUCTS = frozenset(("mm", "addmm", "bmm", "baddbmm"))
 
 
 class Call(NamedTuple):
@@ -61,12 +55,14 @@ def _may_overwrite(target: Node, replaced: Node) -> bool:
     """Inductor lets the sum write the target itself unless a later node reads that, which is too lenient.
 
     It may compute an earlier reader later, take a view for a way of indexing, or count on any write to an
-    input. It may also have put the target into the memory of an input that the graph changes.
+    input. It may also have put the target into the memory of a changed input, or of the parts of a `cat`.
     """
     others = [own for own in target.users if own is not replaced and name_of(own) != "sym_size"]
     writes = writes_to_inputs(target.graph)
     if target.op == "call_function":
-        return not (others or writes or is_view(target))
+        is_ours = scatters.is_sum_by_index(target) and not scatters.why_not(target)
+        # The copy of a pointwise result is fused, and costs nothing.
+        return (is_ours or name_of(target) in MATRIX_PRODUCTS) and not (others or writes)
     # An input must take the result anyway, since Inductor's copy of it would keep its strides.
     is_written_back = all(own in writes and own.args[:2] == (target, replaced) for own in others)
     return bool(others) and is_written_back and replaced not in bases_read_by([target.graph.output_node()])

@@ -82,14 +82,24 @@ def spare_saving(graph: Graph, precision: str, devices: Container[str]) -> None:
     # Backward may read only what nobody can have changed: tensors that the caller never sees, and the indices
     # that it needs anyway.
     indices = bases_read_by(filter(torch_private.is_in_backward, sums))
-    seen = bases_read_by([graph.output_node(), *writes_to_inputs(graph)])
+    exposed = _exposed(graph)
     for node in sums:
         is_wide = scatters.width_of(node) > MOST_SCATTERED_COLUMNS
         for gather in fusion.gathers_behind(node.all_input_nodes[-1]) if is_wide else ():
             rows, *others = map(base_of, gather.all_input_nodes)
-            if rows.op != "placeholder" and rows not in seen and indices.issuperset(others):
+            if rows not in exposed and indices.issuperset(others):
                 _mark(gather, CheckpointPolicy.MUST_RECOMPUTE)
                 _mark(rows, CheckpointPolicy.MUST_SAVE)
+
+
+def _exposed(graph: Graph) -> set[Node]:
+    """Return the tensors whose memory the caller may see. A changed input's may hold whatever comes of it."""
+    writes = writes_to_inputs(graph)
+    changed = {base_of(write.all_input_nodes[0]) for write in writes}
+    for node in graph.nodes:
+        if not changed.isdisjoint(node.all_input_nodes):
+            changed.add(node)
+    return changed | bases_read_by([graph.output_node(), *writes]) | {*graph.find_nodes(op="placeholder")}
 
 
 def _mark(node: Node, policy: CheckpointPolicy) -> None:

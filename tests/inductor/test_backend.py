@@ -189,7 +189,15 @@ def rows_updated_in_place(x, e, edges, memory):
     return added(F.embedding(edges[0], memory) * e[:, :1], edges, x), memory
 
 
-@pytest.mark.parametrize("function", [returned_rows, remembered_rows, rows_updated_in_place])
+def rows_between_two_changes(x, e, edges, memory):
+    memory[edges[0, :1]] = 3.0
+    total = added((F.embedding(edges[0], memory) + F.embedding(edges[0], x)) * e, edges, x)
+    return total, memory.zero_()
+
+
+@pytest.mark.parametrize(
+    "function", [returned_rows, remembered_rows, rows_updated_in_place, rows_between_two_changes]
+)
 def test_backward_reads_no_rows_that_the_caller_may_change(compiled, device, function):
     """By `embedding`, since plain Inductor too would have backward repeat an indexing."""
 
@@ -309,6 +317,18 @@ def test_a_target_that_others_use_keeps_its_value(compiled, device, function):
     own, plain = torch.ones(3, device=device), torch.ones(3, device=device)
     assert torch.equal(compiled(function)(own, *others), function(plain, *others))
     assert torch.equal(own, plain)
+
+
+@pytest.mark.parametrize("has_put", [False, True])
+def test_a_part_of_a_concatenated_target_keeps_its_value(compiled, device, has_put):
+    def function(x, index, e):
+        part = x @ x
+        target = torch.cat([part, x.T @ x])
+        target = target.index_put((index + 3,), e) if has_put else target
+        return target.scatter_add(0, spread(index, e), e)[:2] + part
+
+    given = torch.eye(2, device=device), torch.tensor([0], device=device), torch.ones(1, 2, device=device)
+    assert torch.equal(compiled(function)(*given), function(*given))
 
 
 def snapshot(x, index, e):
