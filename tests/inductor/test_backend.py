@@ -230,7 +230,8 @@ TYPED_TERMS = {
     "widened": lambda rows: (rows.double() + 1e9) - 1e9,
     "widened by a constant": lambda rows: (rows + torch.full_like(rows, 1e9, dtype=torch.float64)) - 1e9,
     "beyond float32": lambda rows: (rows.double() * 1024).exp().log(),
-    "what narrowing loses": lambda rows: rows.double() / 3 - (rows.double() / 3).float().double(),
+    # With no step between the casts, torch 2.11's Inductor drops both.
+    "what narrowing loses": lambda rows: rows.double() ** 2 - (rows.double() ** 2).float().abs().double(),
     "widened truth": lambda rows: (rows > 0).double() * 0.1,
     "compared before widening": lambda rows: (rows > 0.1) * rows.double(),
     "compared in a narrow type": lambda rows: (rows.bfloat16() > 0.1) * rows,
