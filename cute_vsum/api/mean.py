@@ -35,7 +35,7 @@ def mean(
     """Divide a sum by the number of positions that count, or by their weights' sum, and only then round.
 
     An output whose divisor is zero gets `empty`, and a zero gradient. Integers give torch's default float
-    type. The other arguments are those of `reduce`.
+    type, and an integer `dtype` is refused. The other arguments are those of `reduce`.
     """
     if not isinstance(empty, (float, int, Real, torch.SymInt, torch.SymFloat)):
         raise TypeError(f"empty must be a real number, not {type(empty).__name__}")

@@ -18,6 +18,7 @@ from cute_vsum.support.torch_private import is_zero_tensor
 _RESULTS: Final = INEXACT | INTEGERS
 _INPUTS: Final = _RESULTS | {torch.bool}
 # Torch converts the input to the result's type first. For these pairs that changes no value.
+# A type that `promote_types` refuses must stay out.
 _LOSSLESS: Final = frozenset(
     (given, result)
     for given in _INPUTS

@@ -159,6 +159,7 @@ def segment_reduce(
         return _sum_segments(attempt, data, offsets, reduce, initial)
 
     # The batch is laid end to end. What lies between two of its members makes a segment that is dropped.
+    # As in torch, bad offsets may reach a neighbour's rows.
     batch, rows = data.shape[:dim], data.flatten(0, dim)
     starts = torch.arange(0, rows.shape[0], data.shape[dim], device=data.device)
     joined = (offsets + starts.view(*batch, 1)).flatten()

@@ -113,7 +113,7 @@ def override(
     """Serve torch's own sums of CUDA tensors with our kernels, in every thread and in backward passes.
 
     Result types, shapes, strides and errors stay torch's. CPU tensors and the kernels that Inductor
-    generates are not reached. Without a GPU it does nothing.
+    generates are not reached. Without a GPU it does nothing. A CUDA graph's replays are not counted.
 
     Args:
         precision: As in `reduce`.
