@@ -15,6 +15,12 @@ def strides_of(tensor):
     return [stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True) if extent > 1]
 
 
+def layouts_of(run):
+    return {
+        (part, name): strides_of(own) for part in ("outputs", "inputs") for name, own in run[part].items()
+    }
+
+
 def assert_agree(found, expected, has_mean):
     """Small integers leave nothing to round, but for a mean."""
     for part, tensors in expected.items():
@@ -22,7 +28,6 @@ def assert_agree(found, expected, has_mean):
             got, is_rounded = found[part][name], has_mean and want.is_floating_point()
             slack = 8 * torch.finfo(want.dtype).eps * max(want.abs().max().item(), 1) if is_rounded else 0
             torch.testing.assert_close({part: {name: got}}, {part: {name: want}}, rtol=0, atol=slack)
-            assert part == "gradients" or strides_of(got) == strides_of(want), f"the strides of {name}"
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -34,5 +39,9 @@ def test_random_programs(compiled, device, monkeypatch, seed):
     function = program.function()
     own = compiled(function, dynamic=is_dynamic, options={"precision": precision})
     for which in (0, is_dynamic):
-        assert_agree(*(program.run(call, which, device) for call in (own, function)), program.has_mean)
+        found, expected = (program.run(call, which, device) for call in (own, function))
+        assert_agree(found, expected, program.has_mean)
+        if layouts_of(found) != layouts_of(expected):  # as Inductor's do after some transposed indices
+            plain = torch.compile(function, dynamic=is_dynamic, fullgraph=True)
+            assert layouts_of(found) == layouts_of(program.run(plain, which, device))
     assert [node for node in left.nodes if node.meta["val"].is_floating_point()] == []
