@@ -28,11 +28,12 @@ from cute_vsum.plan.arguments import (
 from cute_vsum.plan.groups import GroupedSum, GroupPlanner, Labels, Order, mark_words, tree_words
 from cute_vsum.plan.ordered import classify_ordered, plan_ordered
 from cute_vsum.plan.planner import Planner
-from cute_vsum.plan.sort import alternate_words, key_bits, plan_sort, result_words, row_bits
+from cute_vsum.plan.sort import alternate_words, key_bits, offset_cells, plan_sort, row_bits
 from cute_vsum.plan.spec import UPLOAD_WORDS, KernelSpec, Plan, Step
 from cute_vsum.support.torch_private import current_device, current_stream
 
 Directory: TypeAlias = "array[int]"
+Sorted = tuple[Tensor, Tensor]  # an order and its offsets
 Values = Sequence[Any]  # some of a compiled function's arguments
 # Takes a flattened `plan.arguments.Data`, the addresses of the labels and of any order, and `before_write`.
 Write = Callable[[Values, int, int, Callable[[], object]], None]
@@ -149,7 +150,7 @@ class GroupsLauncher(Launches):
 
 
 class Sort:
-    """Sorts indexes that differ only in their values. A result is one tensor, as `plan.sort` lays it out."""
+    """Sorts indexes that differ only in their values. `plan.sort` describes the results."""
 
     def __init__(
         self, index: Labels, carried: Labels | None, rows: int, groups: int, is_sparse: bool, device: int
@@ -157,7 +158,7 @@ class Sort:
         self._run = _sort_launch(index.type, index.negatives, carried and carried.type, device).run
         self._allocate = allocator_for(device)
         self._rows, self._alternate_words = rows, alternate_words(rows)
-        self._words = result_words(rows, rows if is_sparse else groups, carried is not None)
+        self._cells = offset_cells(rows, rows if is_sparse else groups, carried is not None)
         self._sizes = SortSizes(
             label_stride=index.stride,
             carried_stride=carried.stride if carried else 0,
@@ -169,12 +170,16 @@ class Sort:
             is_sparse=int(is_sparse),
         )
 
-    def run(self, index: int, carried: int, copy: int = 0, kept: Tensor | None = None) -> Tensor:
+    def run(self, index: int, carried: int, copy: int = 0, kept: Sorted | None = None) -> Sorted:
         """Also fill any copy of the keys. A kept result is filled anew only if that copy proves stale."""
-        result = self._allocate((self._words,), (1,), torch.int64) if kept is None else kept
-        words, alternate = result.data_ptr(), self._allocate((self._alternate_words,), (1,), torch.int64)
-        own = SortBuffers(words + 8 * self._rows, alternate.data_ptr(), carried, copy, int(kept is not None))
-        self._run((index, words, *own, *self._sizes))
+        allocate = self._allocate
+        words, offsets = result = kept or (
+            allocate((self._rows,), (1,), torch.int64),
+            allocate((self._cells,), (1,), torch.int32),
+        )
+        alternate = allocate((self._alternate_words,), (1,), torch.int64)
+        own = SortBuffers(offsets.data_ptr(), alternate.data_ptr(), carried, copy, int(kept is not None))
+        self._run((index, words.data_ptr(), *own, *self._sizes))
         return result
 
 

@@ -7,7 +7,7 @@ import torch
 
 from cute_vsum import jit, launcher
 from cute_vsum.device import streams, workspace
-from cute_vsum.runtime import typed
+from cute_vsum.runtime import sorting, typed
 from cute_vsum.support import torch_private
 from tests import caches
 from tests.cards import CARDS
@@ -17,6 +17,7 @@ STREAM = 0x5EA
 
 def _forget():
     caches.forget()
+    sorting.shared_sorter.cache_clear()
     for cached in (launcher.allocator_for, launcher._helper, launcher._sort_launch, launcher._ordered_launch):
         cached.cache_clear()
 

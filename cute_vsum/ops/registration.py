@@ -93,7 +93,7 @@ def _sort(index: Tensor, size: int) -> tuple[Tensor, Tensor]:
 
 def _sort_wrapped(index: Tensor, size: int, keep: bool) -> tuple[Tensor, Tensor]:
     memory.check_storage(index, "index")
-    return sorting.plain_sort(index, size, "wrapped", kept_sorts.sorts_of(index) if keep else None)
+    return sorting.new_sort(index, size, "wrapped", kept_sorts.sorts_of(index) if keep else None)
 
 
 def _sort_fake(index: Tensor, size: int, *_: object) -> tuple[Tensor, Tensor]:

@@ -55,8 +55,9 @@ def carried_start(entries: Any) -> Any:
     return 4 * (entries + 1)
 
 
-def result_words(rows: int, entries: int, carries: bool) -> int:
-    return rows + entries // 2 + 1 + (rows + LINE_BYTES // 8) * carries
+def offset_cells(rows: int, entries: int, carries: bool) -> int:
+    """Return the int32 cells for the offsets and for all that is carried."""
+    return entries + 1 + (2 * rows + LINE_BYTES // 4) * carries
 
 
 def alternate_words(rows: int) -> int:

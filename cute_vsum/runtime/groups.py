@@ -36,7 +36,7 @@ class GroupsLayout(Layout):
         self._order = Order()
         self._sorter: Sorter | None = None
         if mapping.is_sorted and not self._scatters:
-            self._labels, self._order = Labels("int32"), Order(True)
+            self._labels, self._order = Labels("int32"), Order(True, is_fresh=True)
         elif is_index and not self._scatters:
             request = Request(self.job.rows[0], size, mapping.negatives, self._launcher.is_sparse(self.job))
             self._sorter = Sorter(self._labels, request, typed.index, carried := self._carry(request))
@@ -57,7 +57,7 @@ class GroupsLayout(Layout):
         if self._sorter is not None:
             carried = addresses[self._carried] if self._order.carries else 0
             sort = self._sorter.sort(labels, address, extras.sorts, carried)
-            address = (order := sort.data_ptr()) + 8 * self.job.rows[0]
+            order, address = sort[0].data_ptr(), sort[1].data_ptr()
             if carried:
                 addresses[self._carried] = address + self._carried_start
         elif self._order.is_sorted:

@@ -1,10 +1,10 @@
 """Turns an index into offsets and an order of the rows, and keeps those up to date.
 
-A sort is one int64 tensor. First comes the order: the rows group by group, after those of no group. From a
-GPU they are the words of `plan.sort`. Then come int32 offsets, which end at the last row unless an index is
-out of range.
+The int64 order has the rows group by group, after those of no group. From a GPU they are the words of
+`plan.sort`. The int32 offsets end at the last row unless an index is out of range.
 """
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from cute_vsum import launcher
 from cute_vsum.device import streams
 from cute_vsum.device.allocator import allocator_for
+from cute_vsum.launcher import Sorted
 from cute_vsum.plan.groups import Labels
 from cute_vsum.plan.sort import MOST_SORTED, can_sort, row_bits
 from cute_vsum.runtime import memory
@@ -20,7 +21,7 @@ from cute_vsum.runtime.torch_types import NAMES
 
 MAX_KEPT_SORTS = 8  # for one index
 
-Kept = tuple[Tensor, Tensor]  # a sort, and a copy that shows any change to its index, even an uncounted one
+Kept = tuple[Sorted, Tensor]  # a sort, and a copy that shows any change to its index, even an uncounted one
 
 
 class Request(NamedTuple):
@@ -46,13 +47,15 @@ class Sorter:
 
     def sort(
         self, index: Tensor, address: int, kept: dict[Any, Kept] | None = None, carried: int = 0
-    ) -> Tensor:
+    ) -> Sorted:
         """A kept sort serves one stream, or one capture on it. So every replay of a graph sorts anew."""
         place = None
         if kept is not None and self._request.groups <= MOST_SORTED:  # the copy has 32 bits for a key
             place = streams.current_place(self._device) if self._on_gpu else ()
         if kept is None or place is None:
-            return self._on_gpu.run(address, carried) if self._on_gpu else _packed(index, self._request)
+            return (
+                self._on_gpu.run(address, carried) if self._on_gpu else _sort_with_torch(index, self._request)
+            )
         if (known := kept.get(key := (place, self._request, self._carries))) is not None:
             if self._on_gpu:  # which finds out by itself if it must sort again
                 return self._on_gpu.run(address, carried, known[1].data_ptr(), known[0])
@@ -65,27 +68,32 @@ class Sorter:
 
     def _new_to_keep(self, index: Tensor, address: int, carried: int) -> Kept:
         if not self._on_gpu:
-            return _packed(index, self._request), index.clone()
+            return _sort_with_torch(index, self._request), index.clone()
         copy = allocator_for(self._device)((self._request.rows,), (1,), torch.int32)
         return self._on_gpu.run(address, carried, copy.data_ptr()), copy
 
 
-def unpacked(sort: Tensor, request: Request) -> tuple[Tensor, Tensor]:
-    """Return the order and the offsets."""
-    entries = request.rows if request.is_sparse else request.groups
-    return sort[: request.rows], sort[request.rows :].view(torch.int32)[: entries + 1]
+shared_sorter = lru_cache(64)(Sorter)
 
 
-def plain_sort(
-    index: Tensor, groups: int, negatives: str = "skipped", kept: dict[Any, Kept] | None = None
-) -> tuple[Tensor, Tensor]:
-    """Return an order with nothing but the rows, and dense offsets."""
-    request, index = Request(len(index), groups, negatives), index.resolve_neg()
+def new_sort(index: Tensor, groups: int, negatives: str, kept: dict[Any, Kept] | None = None) -> Sorted:
+    """Return a sort with dense offsets. It is the caller's, even if it is a kept one."""
+    request, index = Request(index.numel(), groups, negatives), index.resolve_neg()
     if not (index.is_cuda and can_sort(request.rows, groups, False)):
         return _sort_with_torch(index, request)
-    sorter = Sorter(Labels(NAMES[index.dtype], index.stride(0), negatives), request, index.get_device())
-    order, offsets = unpacked(sorter.sort(index, memory.address_of(index), kept), request)
-    return order & (2 ** row_bits(groups) - 1), offsets.clone()
+    sorter = shared_sorter(
+        Labels(NAMES[index.dtype], index.stride(0), negatives), request, index.get_device()
+    )
+    order, offsets = sorter.sort(index, memory.address_of(index), kept)
+    return (order.clone(), offsets.clone()) if kept else (order, offsets)
+
+
+def plain_sort(index: Tensor, groups: int) -> Sorted:
+    """Its order has nothing but the rows."""
+    order, offsets = new_sort(index, groups, "skipped")
+    if can_sort(len(order), groups, False):
+        order &= 2 ** row_bits(groups) - 1
+    return order, offsets
 
 
 def wrapped(index: Tensor, size: int) -> Tensor:
@@ -93,13 +101,8 @@ def wrapped(index: Tensor, size: int) -> Tensor:
     return index.long().add(index < 0, alpha=size)
 
 
-def _sort_with_torch(index: Tensor, request: Request) -> tuple[Tensor, Tensor]:
+def _sort_with_torch(index: Tensor, request: Request) -> Sorted:
     _, groups, negatives, _ = request
     keys = (wrapped(index, groups) if negatives == "wrapped" else index.long()).clamp(-1, groups)
     keys, order = torch.sort(keys if negatives == "skipped" else keys.where(keys >= 0, groups), stable=True)
     return order, torch.searchsorted(keys, torch.arange(groups + 1, device=keys.device), out_int32=True)
-
-
-def _packed(index: Tensor, request: Request) -> Tensor:
-    order, offsets = _sort_with_torch(index, request)
-    return torch.cat([order, torch.cat([offsets, offsets[: len(offsets) % 2]]).view(torch.int64)])

@@ -23,7 +23,7 @@ def sort(index, request, kept=None):
 
 def assert_sorts(found, index, request):
     _, groups, negatives, is_sparse = request
-    words, offsets = sorting.unpacked(found, request)
+    words, offsets = found[0], found[1][: (request.rows if is_sparse else groups) + 1]
     index = index.long().where((index >= 0) | (negatives != "wrapped"), index.long() + groups)
     keys, order = index.clamp(-1, groups).sort(stable=True)
     assert torch.equal(words, (keys + 1) << row_bits(groups) | order)
@@ -63,9 +63,9 @@ def test_what_a_sort_carries_follows_either_vector(seed):
         changed.data.random_(groups)
         found = sorter.sort(index, index.data_ptr(), kept, carried.data_ptr())
         assert_sorts(found, index, request)
-        start = 2 * rows + carried_start(rows if request.is_sparse else groups) // 4
+        start = carried_start(rows if request.is_sparse else groups) // 4
         expected = carried[index.sort(stable=True).indices].clamp(1 - 2**31, 2**31 - 1)
-        assert torch.equal(found.view(torch.int32)[start : start + rows], expected.int())
+        assert torch.equal(found[1][start : start + rows], expected.int())
     assert not any(buffer.any() for buffer in workspace.buffers())
 
 
