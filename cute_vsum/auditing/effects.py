@@ -20,13 +20,11 @@ _COLLECTIVES = re.compile(r"\w*c10d\w*|_dtensor|symm_mem|fsdp")
 
 def foreseen(call: Call) -> str | None:
     """Return any reason not to run a call again that shows before its first run."""
-    if not hasattr(call.operator, "overloadpacket"):  # one of higher order
-        return "it runs code of its own"
     if _COLLECTIVES.fullmatch(call.operator.namespace):
         return COLLECTIVE
     if any(isinstance(own, torch.ScriptObject) for own in tree_leaves((call.args, call.kwargs))):
         return "it has an argument that cannot be copied"
-    if _is_custom(call) and torch.Tag.nondeterministic_seeded in call.operator.tags:
+    if is_custom(call) and torch.Tag.nondeterministic_seeded in call.operator.tags:
         return RANDOM
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         return "a CUDA graph is being captured"
@@ -36,7 +34,7 @@ def foreseen(call: Call) -> str | None:
 def watched(call: Call) -> tuple[Any, str | None]:
     """Return a call's result, and any such reason that its run has shown."""
     before, watcher = _random_states(call), _Watcher()
-    if _is_custom(call):
+    if is_custom(call):
         with watcher:
             result = call_unwatched(call.operator, *call.args, **call.kwargs)
     else:
@@ -59,7 +57,7 @@ class _Watcher(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def _is_custom(call: Call) -> bool:
+def is_custom(call: Call) -> bool:
     return call.operator.namespace not in ("aten", "prims", "cute_vsum")
 
 
@@ -72,6 +70,6 @@ def _random_states(call: Call) -> list[bytes]:
     given = _generators_in((call.args, call.kwargs))
     generators = torch.default_generator, *torch.cuda.default_generators, *given
     states = [generator.get_state().numpy().tobytes() for generator in generators]
-    if _is_custom(call):
+    if is_custom(call):
         states.append(pickle.dumps((random.getstate(), np.random.get_state())))
     return states

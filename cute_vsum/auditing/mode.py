@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -46,17 +46,24 @@ class AuditMode(torch_private.DispatchMode):  # type: ignore[misc]
         call = Call(operator, args, kwargs or {})
         if torch_private.is_faked():  # as when a DTensor works out a shape
             return call.run()
-        if any(own.__torch_dispatch__ is not Tensor.__torch_dispatch__ for own in types):
+        if has_subclass(types):
             return NotImplemented  # a subclass's own calls on plain tensors come back here
-        if hasattr(operator, "overloadpacket") and _computes_nothing(call):
+        if not hasattr(operator, "overloadpacket"):
+            self.note(str(operator), Trial(obstacle="it runs code of its own"))
             return call.run()
-        if obstacle := effects.foreseen(call):
-            result, trial = call.run(), Trial(obstacle=obstacle)
-        else:
-            with _lock:
-                result, trial = self._try(call)
-        self._record(str(getattr(operator, "overloadpacket", operator)), sources.current(), trial)
+        with torch_private.as_in_a_kernel(keeps_autocast=_is_outermost(call)):
+            if _computes_nothing(call):
+                return call.run()
+            if obstacle := effects.foreseen(call):
+                result, trial = call.run(), Trial(obstacle=obstacle)
+            else:
+                with _lock:
+                    result, trial = self._try(call)
+        self.note(str(operator.overloadpacket), trial)
         return result
+
+    def note(self, name: str, trial: Trial) -> None:
+        self._record(name, sources.current(), trial)
 
     def _try(self, call: Call) -> tuple[Any, Trial]:
         advice = remedies.advice_for(call)
@@ -78,8 +85,25 @@ class AuditMode(torch_private.DispatchMode):  # type: ignore[misc]
                     remedy = advice.remedy or (remedies.NO_KERNEL if steady is None else remedies.SWITCH)
                     return result, Trial(difference, remedy)
         except Exception as error:  # of the copies, as a lack of memory, and so no concern of the user's call
-            return result, known._replace(obstacle=f"a rerun raised {type(error).__name__}")
+            return result, known._replace(obstacle=failure(error))
         return result, known
+
+
+def failure(error: Exception) -> str:
+    return f"a rerun raised {type(error).__name__}"
+
+
+def has_subclass(types: Iterable[Any]) -> bool:
+    return any(own.__torch_dispatch__ is not Tensor.__torch_dispatch__ for own in types)
+
+
+def _is_outermost(call: Call) -> bool:
+    """Any other call may be part of a composite one, for which autocast has switched itself off."""
+    return (
+        effects.is_custom(call)
+        or torch.is_inference_mode_enabled()
+        or torch_private.is_composite(call.operator)
+    )
 
 
 def _computes_nothing(call: Call) -> bool:

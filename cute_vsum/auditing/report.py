@@ -9,6 +9,7 @@ import torch
 
 from cute_vsum.auditing.mode import AuditMode, Trial
 from cute_vsum.auditing.sources import Source
+from cute_vsum.auditing.unwatched import patches
 from cute_vsum.support import torch_private
 
 COMPILED = 'compiled kernels at {}:{}; compile with backend="cute_vsum", or audit the eager model'
@@ -94,9 +95,15 @@ def audit(*, runs: int = 3) -> Iterator[Report]:
         raise TypeError(f"runs must be an int, not {type(runs).__name__}")
     if runs < 2:
         raise ValueError(f"runs must be at least 2, to have something to compare, not {runs}")
+    if not hasattr(torch.library, "get_kernel"):
+        raise RuntimeError(f"audit needs torch 2.9, and this is torch {torch.__version__}; upgrade torch")
     torch_private.check_audit()
     report, checks_nan = Report(), torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled()
-    with torch.autograd.set_detect_anomaly(True, checks_nan), AuditMode(runs, report._record):
+    with (
+        torch.autograd.set_detect_anomaly(True, checks_nan),
+        patches.applied(),
+        AuditMode(runs, report._record),
+    ):
         yield report
 
 

@@ -4,9 +4,10 @@ One that a release of torch drops never costs the import or a plain sum. It has 
 the feature that needs it raises an error which names it.
 """
 
+import re
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from importlib import import_module
 from operator import attrgetter
@@ -118,15 +119,21 @@ schema_of: Callable[[Any], Any] = attrgetter("_schema")
 
 # For the audit.
 INDUCTOR_CALLER = "/_inductor/output_code.py"  # the file that calls generated code
+RUN_BACKWARD = "_engine_run_backward"  # in `torch.autograd`, where every backward pass begins
 _AUDIT = (
     "utils._python_dispatch.TorchDispatchMode",
+    "utils._python_dispatch._get_current_dispatch_mode_stack",
+    "utils._python_dispatch._disable_current_modes",
+    "utils._python_dispatch._pop_mode",
     "_C._current_autograd_node",
     "_C._set_deterministic_algorithms",
     "_C._dispatch_call_boxed",
+    f"autograd.{RUN_BACKWARD}",
 )
 DispatchMode: Any = _find(_AUDIT[0], object)
-running_node, set_deterministic, _call_boxed = map(_find, _AUDIT[1:])
-check_audit = partial(_require, *_AUDIT, _MODE_KEYS)
+dispatch_modes: Callable[[], list[Any]] = _find(_AUDIT[1])
+without_modes, pop_mode, running_node, set_deterministic, _call_boxed, _ = map(_find, _AUDIT[2:])
+check_audit = partial(_require, *_AUDIT, *_OVERRIDE, _MODE_KEYS)
 
 # For ordered gradients.
 _will_execute = _find("_C._will_engine_execute_node")
@@ -189,6 +196,33 @@ def is_faked() -> bool:
 def call_unwatched(operator: Any, *args: Any, **kwargs: Any) -> Any:
     """Call an operator so that a function mode sees what it calls, and not the operator itself."""
     return _call_boxed(operator._handle, *args, **kwargs)
+
+
+def operators_named(pattern: re.Pattern[str]) -> Iterator[Any]:
+    for name in filter(pattern.fullmatch, torch._C._dispatch_get_all_op_names()):
+        yield torch._library.utils.lookup_op(name)
+
+
+def is_composite(operator: Any) -> bool:
+    """The operator's own method would count a decomposition that only the compiler uses."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CompositeImplicitAutograd")
+
+
+def without_mode_keys(keys: Any) -> Any:
+    return keys.remove(torch.DispatchKey.Python).remove(torch.DispatchKey.PythonTLSSnapshot)
+
+
+@contextmanager
+def as_in_a_kernel(keeps_autocast: bool) -> Iterator[None]:
+    """Inside a dispatch mode, give back the caller's dispatch keys, as for conjugate bits and `vmap`."""
+    with torch.overrides.enable_reentrant_dispatch():
+        excluded = torch._C._dispatch_tls_local_exclude_set()
+    with (
+        torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded),
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+        nullcontext() if keeps_autocast else torch._C._DisableAutocast(),
+    ):
+        yield
 
 
 def matcher(tensors: Sequence[Tensor], any_shape: bool) -> Callable[..., bool] | None:

@@ -2,7 +2,6 @@
 
 import re
 import warnings
-from functools import cache
 from typing import NamedTuple
 
 import pytest
@@ -10,6 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from cute_vsum.plan.groups import BAD_INDEX
+from tests.opinfos import opinfos
 
 
 class Subject(NamedTuple):
@@ -52,14 +52,9 @@ ON_CPU = [torch.float32, torch.float64, torch.bfloat16, torch.complex64, torch.i
 TOLERANCES = {torch.bfloat16: 2**-5, torch.float32: 2e-6, torch.float64: 1e-14, torch.complex64: 2e-6}
 
 
-@cache
 def opinfo(name):
-    pytest.importorskip("expecttest")
-    with torch.backends.__allow_nonbracketed_mutation():  # importing them freezes torch's flags
-        from torch.testing._internal.common_methods_invocations import foreach_reduce_op_db, op_db
-
     wanted = name.partition("/")[::2]
-    return next(op for op in (*op_db, *foreach_reduce_op_db) if (op.name, op.variant_test_name) == wanted)
+    return next(op for op in opinfos() if (op.name, op.variant_test_name) == wanted)
 
 
 def cases():

@@ -19,6 +19,8 @@ from cute_vsum.auditing import remedies
 from cute_vsum.auditing.replay import Call
 from tests.processes import LOOPBACK, run_python
 
+pytestmark = pytest.mark.skipif(not hasattr(torch.library, "get_kernel"), reason="it needs torch 2.9")
+
 CALLS = count()
 GENERATORS = {"default": None, "its own": torch.Generator()}
 
@@ -278,7 +280,6 @@ print(report)
     assert "own.exchange, since it is a collective" in run_python("-c", script, **LOOPBACK)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.9", reason="under a dispatch mode it runs compiled code eagerly")
 def test_compiled_code_runs_compiled_and_is_named(device):
     compiled, line = torch.compile(lambda x: drift(x.sin(), True).cos(), fullgraph=True), here()
     x = torch.ones(4, device=device)

@@ -1,0 +1,127 @@
+"""Keeps the audit from the code of torch's that computes in another way while a dispatch mode is on.
+
+That way suits tensor subclasses, and gives other bits or strides. The tables are of the code that asks
+`isTensorSubclassLike`, as far as its answer shows in a result.
+"""
+
+import re
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from cute_vsum.auditing import mode
+from cute_vsum.auditing.replay import Call
+from cute_vsum.support import torch_private
+from cute_vsum.support.torch_private import RUN_BACKWARD
+
+# Each runs twice: on copies for the audit, and then unwatched for the user.
+OPERATORS = re.compile(
+    r"aten::(matmul(\.out)?|linear|max_pool1d|linalg_(eigvalsh?|svdvals)|(nan)?quantile(\.scalar)?"
+    r"|(cross_entropy|hinge_embedding|margin_ranking)_loss|ctc_loss\.Tensor"
+    # These have other tangents.
+    r"|(batch|rms|native_(batch|group|layer))_norm|_native_batch_norm_legit(\.no_stats)?"
+    r"|_batch_norm_with_update|prod(\.dim_int)?"
+    # A mode hides autocast from what these call.
+    r"|bilinear|linalg_(polar|pinv\.atol_rtol_tensor))"
+)
+# These run only unwatched, since a checkpoint gives out a saved tensor once. The last may hold any other.
+NODES = re.compile(
+    r"(Aminmax|Atan2|Clamp|Cumprod|Fm(in|ax)|M(in|ax)imum|Median|Nanmedian|MaskedSelect|Ormqr"
+    r"|BinaryCrossEntropy\w*|Linalg(Det|Eig|HouseholderProduct|MatrixExp))Backward0"
+    r"|((Clamp|Foreach)?M(in|ax)|MaskedFill)Backward1|ProdBackward."
+    r"|Foreach(ClampM(in|ax)|M(in|ax)imum)Backward.*List|torch::autograd::CopySlices"
+)
+OBSTACLE = "torch would compute it in another way"
+
+
+class Patches:
+    """They are in place while any thread has an audit, and pass on the calls of all others."""
+
+    def __init__(self) -> None:
+        self._lock, self._audits, self._undo = threading.Lock(), 0, ExitStack()
+        self._kernels: list[object] = []  # a call in another thread may outlast its kernel's removal
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        with self._lock:
+            if not self._audits:
+                self._apply()
+            self._audits += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._audits -= 1
+                if not self._audits:
+                    self._undo.close()
+
+    def _apply(self) -> None:
+        library = torch.library.Library("aten", "IMPL")
+        self._undo.callback(torch_private.unregister, library)
+        for operator in torch_private.operators_named(OPERATORS):
+            kernel = partial(_run_operator, operator, torch.library.get_kernel(operator, "AutogradCPU"))
+            key = "CompositeImplicitAutograd" if torch_private.is_composite(operator) else "Autograd"
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+                library.impl(operator, kernel, key, with_keyset=True, allow_override=True)
+            self._kernels.append(torch.library.get_kernel(operator, "AutogradCPU"))
+        run = getattr(torch.autograd, RUN_BACKWARD)
+        self._undo.callback(setattr, torch.autograd, RUN_BACKWARD, run)
+        setattr(torch.autograd, RUN_BACKWARD, partial(_run_backward, run))
+
+
+patches = Patches()
+
+
+def _audits() -> list[mode.AuditMode]:
+    """Return none if another mode is on, since torch would then take the other way regardless."""
+    modes = torch_private.dispatch_modes()
+    return modes if all(isinstance(own, mode.AuditMode) for own in modes) else []
+
+
+@torch_private.hidden_from_dynamo
+def _run_operator(operator: Any, kernel: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with torch_private.without_torch_function():
+        types = map(type, torch_private.tensors_in((args, kwargs)))
+        if not (audits := _audits()) or torch_private.is_transformed() or mode.has_subclass(types):
+            return kernel.call_boxed(keys, *args, **kwargs)
+        try:
+            with torch.no_grad():
+                with torch_private.without_modes():
+                    copy = Call(operator, args, kwargs).copied()
+                kernel.call_boxed(keys, *copy.args, **copy.kwargs)
+        except Exception as error:  # the user's own call raises what it must
+            for audit in audits:
+                audit.note(str(operator.overloadpacket), mode.Trial(obstacle=mode.failure(error)))
+        with torch_private.without_modes():
+            return kernel.call_boxed(torch_private.without_mode_keys(keys), *args, **kwargs)
+
+
+def _run_backward(run: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    with ExitStack() as hooks:
+        for node in _nodes_below(outputs) if _audits() else ():
+            if NODES.fullmatch(name := node.name()):
+                hooks.enter_context(node.register_prehook(partial(_look_away, name)))
+        return run(outputs, *args, **kwargs)
+
+
+def _nodes_below(outputs: Any) -> set[Any]:
+    nodes, waiting = set(), [own.grad_fn if isinstance(own, torch.Tensor) else own.node for own in outputs]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += [below for below, _ in node.next_functions]
+    return nodes
+
+
+@torch_private.hidden_from_dynamo
+def _look_away(name: str, _: object) -> None:
+    """The engine gives every node the modes anew."""
+    for audit in _audits():
+        audit.note(name, mode.Trial(obstacle=OBSTACLE))
+        torch_private.pop_mode()

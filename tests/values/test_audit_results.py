@@ -1,0 +1,177 @@
+"""The audit changes no result, though torch computes some in another way while it is watched."""
+
+import re
+import threading
+from contextlib import ExitStack, nullcontext
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+from cute_vsum import audit
+from cute_vsum.auditing import sources
+from cute_vsum.auditing.unwatched import patches
+from cute_vsum.bench.peers import deterministic
+from tests.opinfos import opinfos
+
+pytestmark = [
+    pytest.mark.skipif(not hasattr(torch.library, "get_kernel"), reason="it needs torch 2.9"),
+    pytest.mark.filterwarnings("ignore"),
+]
+
+PARTS, SAMPLES = 8, 3
+WAYS = "plain", "gradient", "second order", "tangent", "autocast", "inference"
+CHOSEN = {
+    "cpu": r"(?!linalg.lstsq|.*empty|torch.ops)",  # these do not repeat, or trust their strides
+    "cuda": r"linalg|nn.functional|.*(norm|prod|matmul|clamp|imum|masked_)",  # many others compile a kernel
+}
+
+
+@torch.library.custom_op("test_audit_results::inner", mutates_args=())
+def inner(x: Tensor) -> Tensor:
+    return torch.vmap(torch.mm)(x, x.conj() * x)
+
+
+def is_dense(tensor):
+    return isinstance(tensor, Tensor) and tensor.layout is torch.strided
+
+
+def facts(tensor):
+    """Strides count, as they set the order of a later sum."""
+    values = tensor.detach().resolve_conj().resolve_neg().cpu()
+    values = values.where(values == values, values.new_zeros(())).flatten().clone()
+    strides = [step for step, extent in zip(tensor.stride(), tensor.shape, strict=True) if extent > 1]
+    return tensor.dtype, tensor.shape, strides, values.numel() and values.view(torch.uint8).numpy().tobytes()
+
+
+def outcome(function, given, way, context):
+    """Run it on copies whose last two dimensions have changed places in memory."""
+
+    def copied(tensor):
+        copy = tensor.detach().clone()
+        copy = copy.mT.contiguous().mT if is_dense(copy) and copy.dim() > 1 else copy
+        if tensor.requires_grad and way == "tangent":
+            return forward_ad.make_dual(copy, torch.randn_like(copy))
+        return copy.requires_grad_(tensor.requires_grad and way in ("gradient", "second order"))
+
+    torch.manual_seed(0)
+    with ExitStack() as stack:
+        stack.enter_context(forward_ad.dual_level() if way == "tangent" else nullcontext())
+        args, kwargs = tree_map_only(Tensor, copied, given)
+        leaves = [own for own in tree_leaves((args, kwargs)) if is_dense(own) and own.requires_grad]
+        if way in ("autocast", "inference"):
+            stack.enter_context(torch.autocast(tree_leaves(args)[0].device.type, torch.bfloat16))
+        with context(), torch.inference_mode(way == "inference"):
+            found = last = list(filter(is_dense, tree_leaves(function(*args, **kwargs))))
+            for _ in range(1 + (way == "second order")):
+                if roots := [own for own in last if is_dense(own) and own.requires_grad]:
+                    options = {"allow_unused": True, "create_graph": way == "second order"}
+                    last = torch.autograd.grad(roots, leaves, [*map(torch.randn_like, roots)], **options)
+                    found = [*found, *filter(is_dense, last)]
+        found += filter(is_dense, [forward_ad.unpack_dual(own).tangent for own in found])
+    return [*map(facts, found)]
+
+
+def changed_ways(function, args, kwargs):
+    """Return None if torch refuses every way."""
+    changed = None
+    for way in WAYS:
+        try:
+            plain = outcome(function, (args, kwargs), way, nullcontext)
+        except Exception:
+            continue
+        is_same = outcome(function, (args, kwargs), way, lambda: audit(runs=2)) == plain
+        changed = (changed or []) + [way] * (not is_same)
+    return changed
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_torchs_own_samples(device, part, monkeypatch):
+    monkeypatch.setattr(sources, "current", lambda: sources.Source("", 0, False, False))  # for speed
+    monkeypatch.setattr(torch.fx.traceback, "format_stack", list)
+    changed = {}
+    for op in [op for op in opinfos() if re.match(CHOSEN[device.type], op.name)][part::PARTS]:
+        for dtype in [torch.float32] + [torch.complex64] * op.name.startswith("linalg"):
+            if op.supports_dtype(dtype, device.type):
+                samples = list(op.sample_inputs(device.type, dtype, requires_grad=op.supports_autograd))
+                for index, own in list(enumerate(samples))[:: -(len(samples) // SAMPLES + 1)]:
+                    with deterministic(), patches.applied():
+                        ways = changed_ways(op, (own.input, *own.args), own.kwargs)
+                    changed[op.name, op.variant_test_name, dtype, index] = ways
+    assert {case: ways for case, ways in changed.items() if ways} == {}
+    assert sum(ways is not None for ways in changed.values()) > 0.8 * len(changed)
+
+
+def in_a_view(x, value):
+    copy = x.clone()
+    copy[1:].masked_fill_(x[1:] > 0, value[0, 0, 0])
+    return copy
+
+
+CASES = {
+    "a batch of one": lambda x, y: x[:1] @ y,
+    "into out": lambda x, y: torch.matmul(x[:1].detach(), y.detach(), out=x.new_empty(0)),
+    "singular values": lambda x, y: torch.linalg.cond(x),
+    "eigenvalues": lambda x, y: torch.linalg.eigvalsh(x + x.mT),
+    "conjugate bits in a kernel": lambda x, y: torch.linalg.pinv(torch.complex(x, y)),
+    "a custom operator": lambda x, y: inner(x.detach()),
+    "a complex custom operator": lambda x, y: inner(torch.complex(x, y).detach()),
+    "a product": lambda x, y: x.prod(1),
+    "a checkpoint": lambda x, y: checkpoint(lambda a: (a[:1] @ y).prod(1), x, use_reentrant=False),
+    "a write to a view": in_a_view,
+    "a broadcast bound": lambda x, y: x.maximum(y[0, 0]),
+    "smoothed labels": lambda x, y: F.cross_entropy(
+        x.flatten(0, 1), y.argmax(2).flatten(), y[0, 0].detach().abs(), ignore_index=3, label_smoothing=0.1
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_calls_large_enough_for_the_order_of_a_sum_to_show(device, name):
+    x, y = (torch.randn(5, 24, 24, device=device, requires_grad=True) for _ in range(2))
+    with deterministic():
+        assert changed_ways(CASES[name], (x, y), {}) == []
+
+
+def test_an_operator_that_runs_unwatched_is_still_checked_and_a_node_is_named(device):
+    x, mean = torch.randn(4, 4, device=device, requires_grad=True), torch.zeros(4, device=device)
+    with audit() as report:
+        product = x @ x
+        assert report.checked == 1
+        F.batch_norm(torch.ones_like(x), mean, mean + 1, training=True, momentum=0.5)
+        product.prod().backward()
+    assert mean.tolist() == [0.5] * 4
+    assert report.unseen == {"ProdBackward0, since torch would compute it in another way": 1}
+
+
+def test_another_mode_sees_no_second_run_of_a_composite():
+    x = torch.ones(4, 4)
+    with audit(), FlopCounterMode(display=False) as counter:
+        x @ x
+    assert counter.get_total_flops() == 2 * 4**3
+
+
+def test_torch_is_left_as_it_was_when_the_last_of_two_threads_ends():
+    def state():
+        return torch._C._dispatch_dump("aten::matmul"), torch.autograd._engine_run_backward
+
+    def other():
+        with audit():
+            has_begun.set()
+            may_end.wait()
+
+    before, has_begun, may_end = state(), threading.Event(), threading.Event()
+    (thread := threading.Thread(target=other)).start()
+    has_begun.wait()
+    x = torch.randn(24, 24)
+    expected = torch.linalg.svdvals(x)  # this thread has no audit yet
+    with audit():
+        may_end.set()
+        thread.join()
+        assert torch.equal(torch.linalg.svdvals(x), expected)
+    assert state() == before
