@@ -58,7 +58,7 @@ class Order(NamedTuple):
 
     is_sorted: bool = False  # or else they lie in order
     is_sparse: bool = False  # its offsets are
-    is_fresh: bool = False  # the last launch may have made it
+    is_fresh: bool = False  # the last launch made it
     carries: bool = False  # the last gather's index
 
 

@@ -36,7 +36,7 @@ class GroupsLayout(Layout):
         self._order = Order()
         self._sorter: Sorter | None = None
         if mapping.is_sorted and not self._scatters:
-            self._labels, self._order = Labels("int32"), Order(True, is_fresh=True)
+            self._labels, self._order = Labels("int32"), Order(True)
         elif is_index and not self._scatters:
             request = Request(self.job.rows[0], size, mapping.negatives, self._launcher.is_sparse(self.job))
             self._sorter = Sorter(self._labels, request, typed.index, carried := self._carry(request))

@@ -78,7 +78,7 @@ shared_sorter = lru_cache(64)(Sorter)
 
 def new_sort(index: Tensor, groups: int, negatives: str, kept: dict[Any, Kept] | None = None) -> Sorted:
     """Return a sort with dense offsets. It is the caller's, even if it is a kept one."""
-    request, index = Request(index.numel(), groups, negatives), index.resolve_neg()
+    request, index = Request(index.shape[0], groups, negatives), index.resolve_neg()
     if not (index.is_cuda and can_sort(request.rows, groups, False)):
         return _sort_with_torch(index, request)
     sorter = shared_sorter(
