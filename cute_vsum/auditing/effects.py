@@ -24,7 +24,7 @@ def foreseen(call: Call) -> str | None:
         return COLLECTIVE
     if any(isinstance(own, torch.ScriptObject) for own in tree_leaves((call.args, call.kwargs))):
         return "it has an argument that cannot be copied"
-    if is_custom(call) and torch.Tag.nondeterministic_seeded in call.operator.tags:
+    if _is_custom(call) and torch.Tag.nondeterministic_seeded in call.operator.tags:
         return RANDOM
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         return "a CUDA graph is being captured"
@@ -34,7 +34,7 @@ def foreseen(call: Call) -> str | None:
 def watched(call: Call) -> tuple[Any, str | None]:
     """Return a call's result, and any such reason that its run has shown."""
     before, watcher = _random_states(call), _Watcher()
-    if is_custom(call):
+    if _is_custom(call):
         with watcher:
             result = call_unwatched(call.operator, *call.args, **call.kwargs)
     else:
@@ -57,7 +57,7 @@ class _Watcher(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def is_custom(call: Call) -> bool:
+def _is_custom(call: Call) -> bool:
     return call.operator.namespace not in ("aten", "prims", "cute_vsum")
 
 
@@ -70,6 +70,6 @@ def _random_states(call: Call) -> list[bytes]:
     given = _generators_in((call.args, call.kwargs))
     generators = torch.default_generator, *torch.cuda.default_generators, *given
     states = [generator.get_state().numpy().tobytes() for generator in generators]
-    if is_custom(call):
+    if _is_custom(call):
         states.append(pickle.dumps((random.getstate(), np.random.get_state())))
     return states

@@ -1,4 +1,4 @@
-"""The dispatch mode. The user's own call runs first, untouched, and its result is the one returned."""
+"""The dispatch mode. The user's own call runs once, and its result is the one returned."""
 
 import re
 import threading
@@ -44,14 +44,14 @@ class AuditMode(torch_private.DispatchMode):  # type: ignore[misc]
         self, operator: Any, types: Sequence[Any], args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         call = Call(operator, args, kwargs or {})
-        if torch_private.is_faked():  # as when a DTensor works out a shape
+        if torch_private.is_faked_or_proxied():  # as when a DTensor works out a shape
             return call.run()
         if has_subclass(types):
             return NotImplemented  # a subclass's own calls on plain tensors come back here
         if not hasattr(operator, "overloadpacket"):
             self.note(str(operator), Trial(obstacle="it runs code of its own"))
             return call.run()
-        with torch_private.as_in_a_kernel(keeps_autocast=_is_outermost(call)):
+        with torch_private.as_in_kernel_of(operator):
             if _computes_nothing(call):
                 return call.run()
             if obstacle := effects.foreseen(call):
@@ -69,24 +69,28 @@ class AuditMode(torch_private.DispatchMode):  # type: ignore[misc]
         advice = remedies.advice_for(call)
         known = Trial(remedy=advice.remedy if advice.is_known else None)
         try:
-            saved = call.copied()
+            with torch_private.without_modes():  # such as a counter of operations
+                saved = call.copied()
         except torch.OutOfMemoryError:
             return call.run(), known._replace(obstacle="its arguments are too large to copy")
         result, obstacle = effects.watched(call)
         if obstacle is not None:
             return result, known._replace(obstacle=obstacle)
         try:
-            first = call.outputs(result)
-            for _ in range(self._runs - 1):
-                if replay.difference(first, again := replay.rerun(saved)) is None:
-                    continue
-                steady = replay.rerun_deterministically(saved)
-                if (difference := replay.difference(first, again, steady)) is not None:
-                    remedy = advice.remedy or (remedies.NO_KERNEL if steady is None else remedies.SWITCH)
-                    return result, Trial(difference, remedy)
+            with torch_private.without_modes():
+                return result, self._compare(saved, call.outputs(result), advice) or known
         except Exception as error:  # of the copies, as a lack of memory, and so no concern of the user's call
             return result, known._replace(obstacle=failure(error))
-        return result, known
+
+    def _compare(self, saved: Call, first: list[Tensor], advice: remedies.Advice) -> Trial | None:
+        for _ in range(self._runs - 1):
+            if replay.difference(first, again := replay.rerun(saved)) is None:
+                continue
+            steady = replay.rerun_deterministically(saved)
+            if (difference := replay.difference(first, again, steady)) is not None:
+                remedy = advice.remedy or (remedies.NO_KERNEL if steady is None else remedies.SWITCH)
+                return Trial(difference, remedy)
+        return None
 
 
 def failure(error: Exception) -> str:
@@ -95,15 +99,6 @@ def failure(error: Exception) -> str:
 
 def has_subclass(types: Iterable[Any]) -> bool:
     return any(own.__torch_dispatch__ is not Tensor.__torch_dispatch__ for own in types)
-
-
-def _is_outermost(call: Call) -> bool:
-    """Any other call may be part of a composite one, for which autocast has switched itself off."""
-    return (
-        effects.is_custom(call)
-        or torch.is_inference_mode_enabled()
-        or torch_private.is_composite(call.operator)
-    )
 
 
 def _computes_nothing(call: Call) -> bool:

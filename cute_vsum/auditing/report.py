@@ -12,7 +12,7 @@ from cute_vsum.auditing.sources import Source
 from cute_vsum.auditing.unwatched import patches
 from cute_vsum.support import torch_private
 
-COMPILED = 'compiled kernels at {}:{}; compile with backend="cute_vsum", or audit the eager model'
+COMPILED = 'compiled kernels at {}:{}; audit the eager model. Sums by index need backend="cute_vsum"'
 CAVEAT = (
     "It never sees kernels that bypass torch's dispatcher (compiled, Triton, CUDA graphs), other threads,\n"
     "or what differs only between processes. Atomics can repeat by chance, so finding nothing proves nothing."

@@ -7,14 +7,14 @@ That way suits tensor subclasses, and gives other bits or strides. The tables ar
 import re
 import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 
-from cute_vsum.auditing import mode
+from cute_vsum.auditing import effects, mode
 from cute_vsum.auditing.replay import Call
 from cute_vsum.support import torch_private
 from cute_vsum.support.torch_private import RUN_BACKWARD
@@ -26,8 +26,8 @@ OPERATORS = re.compile(
     # These have other tangents.
     r"|(batch|rms|native_(batch|group|layer))_norm|_native_batch_norm_legit(\.no_stats)?"
     r"|_batch_norm_with_update|prod(\.dim_int)?"
-    # A mode hides autocast from what these call.
-    r"|bilinear|linalg_(polar|pinv\.atol_rtol_tensor))"
+    # Autocast is off inside these, which a mode cannot tell.
+    r"|bilinear|cdist|pinverse)"
 )
 # These run only unwatched, since a checkpoint gives out a saved tensor once. The last may hold any other.
 NODES = re.compile(
@@ -36,6 +36,7 @@ NODES = re.compile(
     r"|((Clamp|Foreach)?M(in|ax)|MaskedFill)Backward1|ProdBackward."
     r"|Foreach(ClampM(in|ax)|M(in|ax)imum)Backward.*List|torch::autograd::CopySlices"
 )
+COMPOSITE = "CompositeImplicitAutograd"
 OBSTACLE = "torch would compute it in another way"
 
 
@@ -65,7 +66,7 @@ class Patches:
         self._undo.callback(torch_private.unregister, library)
         for operator in torch_private.operators_named(OPERATORS):
             kernel = partial(_run_operator, operator, torch.library.get_kernel(operator, "AutogradCPU"))
-            key = "CompositeImplicitAutograd" if torch_private.is_composite(operator) else "Autograd"
+            key = COMPOSITE if torch_private.has_kernel(operator, COMPOSITE) else "Autograd"
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
                 library.impl(operator, kernel, key, with_keyset=True, allow_override=True)
@@ -86,20 +87,33 @@ def _audits() -> list[mode.AuditMode]:
 
 @torch_private.hidden_from_dynamo
 def _run_operator(operator: Any, kernel: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with torch_private.without_torch_function():
+    audits = _audits()
+    with (
+        torch_private.without_torch_function(),
+        torch_private.as_outermost_call() if audits else nullcontext(),
+    ):
         types = map(type, torch_private.tensors_in((args, kwargs)))
-        if not (audits := _audits()) or torch_private.is_transformed() or mode.has_subclass(types):
+        if not audits or torch_private.is_transformed() or mode.has_subclass(types):
             return kernel.call_boxed(keys, *args, **kwargs)
-        try:
-            with torch.no_grad():
-                with torch_private.without_modes():
-                    copy = Call(operator, args, kwargs).copied()
-                kernel.call_boxed(keys, *copy.args, **copy.kwargs)
-        except Exception as error:  # the user's own call raises what it must
-            for audit in audits:
-                audit.note(str(operator.overloadpacket), mode.Trial(obstacle=mode.failure(error)))
+        call = Call(operator, args, kwargs)
+        obstacle = effects.foreseen(call) or _show(partial(kernel.call_boxed, keys), call)
         with torch_private.without_modes():
-            return kernel.call_boxed(torch_private.without_mode_keys(keys), *args, **kwargs)
+            result = kernel.call_boxed(torch_private.without_mode_keys(keys), *args, **kwargs)
+    for audit in audits if obstacle else ():
+        audit.note(str(operator.overloadpacket), mode.Trial(obstacle=obstacle))
+    return result
+
+
+def _show(kernel: Callable[..., object], call: Call) -> str | None:
+    """Let the audit watch a run on copies. Return any reason why that failed."""
+    try:
+        with torch.no_grad():
+            with torch_private.without_modes():
+                copy = call.copied()
+            kernel(*copy.args, **copy.kwargs)
+    except Exception as error:  # the user's own call raises what it must
+        return mode.failure(error)
+    return None
 
 
 def _run_backward(run: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:

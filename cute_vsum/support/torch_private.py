@@ -7,7 +7,7 @@ the feature that needs it raises an error which names it.
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cache, partial
 from importlib import import_module
 from operator import attrgetter
@@ -182,15 +182,11 @@ def is_recorded() -> bool:
     if not is_watched():
         return False
     _require(_MODE_KEYS, "_C._is_tracing", "_C._dispatch_tls_is_dispatch_key_included")
-    return (
-        _is_tracing()
-        or any(_dispatch_mode(key) is not None for key in (_mode_keys.FAKE, _mode_keys.PROXY))
-        or _is_included(torch.DispatchKey.PreDispatch)
-    )
+    return bool(_is_tracing() or is_faked_or_proxied() or _is_included(torch.DispatchKey.PreDispatch))
 
 
-def is_faked() -> bool:
-    return _dispatch_mode(_mode_keys.FAKE) is not None
+def is_faked_or_proxied() -> bool:
+    return any(_dispatch_mode(key) is not None for key in (_mode_keys.FAKE, _mode_keys.PROXY))
 
 
 def call_unwatched(operator: Any, *args: Any, **kwargs: Any) -> Any:
@@ -203,9 +199,9 @@ def operators_named(pattern: re.Pattern[str]) -> Iterator[Any]:
         yield torch._library.utils.lookup_op(name)
 
 
-def is_composite(operator: Any) -> bool:
+def has_kernel(operator: Any, key: str) -> bool:
     """The operator's own method would count a decomposition that only the compiler uses."""
-    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CompositeImplicitAutograd")
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
 
 
 def without_mode_keys(keys: Any) -> Any:
@@ -213,14 +209,29 @@ def without_mode_keys(keys: Any) -> Any:
 
 
 @contextmanager
-def as_in_a_kernel(keeps_autocast: bool) -> Iterator[None]:
-    """Inside a dispatch mode, give back the caller's dispatch keys, as for conjugate bits and `vmap`."""
+def as_outermost_call() -> Iterator[None]:
+    """Under a dispatch mode torch notes the keys of the outermost call. Have it note those of inner ones."""
+    keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+    with ExitStack() as stack:
+        with suppress(RuntimeError):  # none are noted, as inside torch.func
+            stack.enter_context(torch.overrides.enable_reentrant_dispatch())
+        stack.enter_context(torch._C._ForceDispatchKeyGuard(*keys))
+        yield
+
+
+@contextmanager
+def as_in_kernel_of(operator: Any) -> Iterator[None]:
+    """Restore those keys: a mode hides conjugate bits, autocast and `vmap` from a kernel's own calls."""
     with torch.overrides.enable_reentrant_dispatch():
         excluded = torch._C._dispatch_tls_local_exclude_set()
+    for key in filter(partial(has_kernel, operator), ("AutocastCPU", "AutocastCUDA")):
+        excluded = excluded.add(getattr(torch.DispatchKey, key))
+    # These leave views and versions to the operators that they call.
+    delegates = has_kernel(operator, "CompositeImplicitAutograd") or "::_foreach_" in operator.name()
+    delegates &= not has_kernel(operator, "ADInplaceOrView")
     with (
         torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded),
-        torch._C._AutoDispatchBelowADInplaceOrView(),
-        nullcontext() if keeps_autocast else torch._C._DisableAutocast(),
+        below_autograd() if delegates else torch._C._AutoDispatchBelowADInplaceOrView(),
     ):
         yield
 

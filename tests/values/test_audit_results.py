@@ -25,10 +25,11 @@ pytestmark = [
 ]
 
 PARTS, SAMPLES = 8, 3
-WAYS = "plain", "gradient", "second order", "tangent", "autocast", "inference"
+WAYS = "plain", "gradient", "second order", "tangent", "autocast", "narrow autocast", "inference"
+# Those left out do not repeat, or trust their strides. On a GPU many others would first compile a kernel.
 CHOSEN = {
-    "cpu": r"(?!linalg.lstsq|.*empty|torch.ops)",  # these do not repeat, or trust their strides
-    "cuda": r"linalg|nn.functional|.*(norm|prod|matmul|clamp|imum|masked_)",  # many others compile a kernel
+    "cpu": r"(?!linalg.lstsq|.*empty|torch.ops)",
+    "cuda": r"linalg|nn.functional|.*(norm|prod|matmul|clamp|imum|masked_|dist|inverse|ldexp)",
 }
 
 
@@ -53,7 +54,8 @@ def outcome(function, given, way, context):
     """Run it on copies whose last two dimensions have changed places in memory."""
 
     def copied(tensor):
-        copy = tensor.detach().clone()
+        is_narrowed = way == "narrow autocast" and tensor.is_floating_point()
+        copy = tensor.detach().to(torch.bfloat16 if is_narrowed else tensor.dtype, copy=True)
         copy = copy.mT.contiguous().mT if is_dense(copy) and copy.dim() > 1 else copy
         if tensor.requires_grad and way == "tangent":
             return forward_ad.make_dual(copy, torch.randn_like(copy))
@@ -64,7 +66,7 @@ def outcome(function, given, way, context):
         stack.enter_context(forward_ad.dual_level() if way == "tangent" else nullcontext())
         args, kwargs = tree_map_only(Tensor, copied, given)
         leaves = [own for own in tree_leaves((args, kwargs)) if is_dense(own) and own.requires_grad]
-        if way in ("autocast", "inference"):
+        if "autocast" in way or way == "inference":
             stack.enter_context(torch.autocast(tree_leaves(args)[0].device.type, torch.bfloat16))
         with context(), torch.inference_mode(way == "inference"):
             found = last = list(filter(is_dense, tree_leaves(function(*args, **kwargs))))
@@ -121,6 +123,10 @@ CASES = {
     "conjugate bits in a kernel": lambda x, y: torch.linalg.pinv(torch.complex(x, y)),
     "a custom operator": lambda x, y: inner(x.detach()),
     "a complex custom operator": lambda x, y: inner(torch.complex(x, y).detach()),
+    "a grid": lambda x, y: F.affine_grid(x[:, :2, :3], (5, 3, 8, 8), align_corners=False),
+    "a sparse product": lambda x, y: torch.sparse.mm(x[0].detach().to_sparse(), y[0]),
+    "distances": lambda x, y: torch.cdist(x.flatten(0, 1), y.flatten(0, 1)),
+    "a transform": lambda x, y: torch.func.grad(lambda a: F.bilinear(a, a, y.detach()).sum())(x[0].detach()),
     "a product": lambda x, y: x.prod(1),
     "a checkpoint": lambda x, y: checkpoint(lambda a: (a[:1] @ y).prod(1), x, use_reentrant=False),
     "a write to a view": in_a_view,
@@ -149,11 +155,36 @@ def test_an_operator_that_runs_unwatched_is_still_checked_and_a_node_is_named(de
     assert report.unseen == {"ProdBackward0, since torch would compute it in another way": 1}
 
 
-def test_another_mode_sees_no_second_run_of_a_composite():
-    x = torch.ones(4, 4)
-    with audit(), FlopCounterMode(display=False) as counter:
+@pytest.mark.parametrize("order", [1, -1], ids=["inside", "outside"])
+def test_another_mode_sees_no_rerun(order):
+    x, counter = torch.ones(4, 4), FlopCounterMode(display=False)
+    outer, innermost = [audit(), counter][::order]
+    with outer, innermost:
         x @ x
     assert counter.get_total_flops() == 2 * 4**3
+
+
+def test_a_tracer_records_no_rerun():
+    x = torch.randn(4)
+    with audit():
+        assert torch.equal(torch.func.linearize(torch.sin, x)[1](torch.ones(4)), x.cos())
+
+
+@pytest.mark.parametrize("write", [lambda x: torch._foreach_mul_([x], 2), lambda x: x.reshape(2, 2).mul_(2)])
+@pytest.mark.parametrize("grad_mode", [torch.no_grad, torch.inference_mode])
+def test_autograd_counts_the_same_writes(device, write, grad_mode):
+    plain, audited = (torch.ones(4, device=device) for _ in range(2))
+    with grad_mode():
+        write(plain)
+        with audit():
+            write(audited)
+    assert audited._version == plain._version > 0
+
+
+def test_the_users_own_error_is_raised_and_not_listed():
+    with audit() as report, pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        torch.ones(2, 3) @ torch.ones(2, 3)
+    assert not report.unseen
 
 
 def test_torch_is_left_as_it_was_when_the_last_of_two_threads_ends():
