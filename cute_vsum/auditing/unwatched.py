@@ -17,7 +17,7 @@ import torch
 from cute_vsum.auditing import effects, mode
 from cute_vsum.auditing.replay import Call
 from cute_vsum.support import torch_private
-from cute_vsum.support.torch_private import RUN_BACKWARD
+from cute_vsum.support.torch_private import RUN_BACKWARD, as_outermost_call
 
 # Each runs twice: on copies for the audit, and then unwatched for the user.
 OPERATORS = re.compile(
@@ -88,10 +88,8 @@ def _audits() -> list[mode.AuditMode]:
 @torch_private.hidden_from_dynamo
 def _run_operator(operator: Any, kernel: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     audits = _audits()
-    with (
-        torch_private.without_torch_function(),
-        torch_private.as_outermost_call() if audits else nullcontext(),
-    ):
+    is_composite = audits and torch_private.has_kernel(operator, COMPOSITE)
+    with torch_private.without_torch_function(), as_outermost_call() if is_composite else nullcontext():
         types = map(type, torch_private.tensors_in((args, kwargs)))
         if not audits or torch_private.is_transformed() or mode.has_subclass(types):
             return kernel.call_boxed(keys, *args, **kwargs)

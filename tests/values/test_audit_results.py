@@ -29,7 +29,7 @@ WAYS = "plain", "gradient", "second order", "tangent", "autocast", "narrow autoc
 # Those left out do not repeat, or trust their strides. On a GPU many others would first compile a kernel.
 CHOSEN = {
     "cpu": r"(?!linalg.lstsq|.*empty|torch.ops)",
-    "cuda": r"linalg|nn.functional|.*(norm|prod|matmul|clamp|imum|masked_|dist|inverse|ldexp)",
+    "cuda": r"linalg|nn.functional.(?!pad)|.*(norm|prod|matmul|clamp|imum|masked_|dist|inverse|ldexp)",
 }
 
 
