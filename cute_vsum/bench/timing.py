@@ -51,7 +51,7 @@ def _device_times(
     torch_private.sleep(HEAD_START_CYCLES)  # the host stays ahead, so its time is in no measurement
     for call, (start, end) in zip(calls, events, strict=True):
         if may_wait:
-            torch_private.sleep(HEAD_START_CYCLES // 16)
+            torch_private.sleep(HEAD_START_CYCLES // 4)
         flush.zero_()
         if protocol == "clean":
             flush.sum()

@@ -47,7 +47,7 @@ def terms(setting: Setting) -> Iterator[Race]:
         OURS: partial(_gradient, partial(reduce, transform="square"), leaf),
         "torch": partial(_gradient, lambda x: x.square().sum(), leaf),
     }
-    race = Race("bfloat16 squares, forward and backward", [leaf], CLEAN, weighs_memory=True)
+    race = Race("bfloat16 squares, forward and backward", [leaf], CLEAN, weighs_memory=True, may_wait=True)
     yield race.enter(calls, Expected(2 * leaf.detach().float(), 0))
     if x.is_cuda:
         yield _compiled_rms_norm(leaf.detach().view(-1, RMS_NORM_WIDTH))
