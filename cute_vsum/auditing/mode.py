@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cute_vsum.auditing import effects, remedies, replay, sources
+from cute_vsum.auditing import effects, keys, remedies, replay, sources
 from cute_vsum.auditing.replay import Call
 from cute_vsum.support import torch_private
 
@@ -47,11 +47,11 @@ class AuditMode(torch_private.DispatchMode):  # type: ignore[misc]
         if torch_private.is_faked_or_proxied():  # as when a DTensor works out a shape
             return call.run()
         if has_subclass(types):
-            return NotImplemented  # a subclass's own calls on plain tensors come back here
+            return NotImplemented if keys.is_in_subclass.get() else self._hand_to_subclass(call)
         if not hasattr(operator, "overloadpacket"):
             self.note(str(operator), Trial(obstacle="it runs code of its own"))
             return call.run()
-        with torch_private.as_in_kernel_of(operator):
+        with keys.as_in_kernel_of(operator):
             if _computes_nothing(call):
                 return call.run()
             if obstacle := effects.foreseen(call):
@@ -65,6 +65,15 @@ class AuditMode(torch_private.DispatchMode):  # type: ignore[misc]
     def note(self, name: str, trial: Trial) -> None:
         self._record(name, sources.current(), trial)
 
+    def _hand_to_subclass(self, call: Call) -> Any:
+        """The call comes here again, and so do the subclass's own calls on plain tensors."""
+        token = keys.is_in_subclass.set(True)
+        try:
+            with self:
+                return call.run()
+        finally:
+            keys.is_in_subclass.reset(token)
+
     def _try(self, call: Call) -> tuple[Any, Trial]:
         advice = remedies.advice_for(call)
         known = Trial(remedy=advice.remedy if advice.is_known else None)
@@ -77,8 +86,10 @@ class AuditMode(torch_private.DispatchMode):  # type: ignore[misc]
         if obstacle is not None:
             return result, known._replace(obstacle=obstacle)
         try:
-            with torch_private.without_modes():
-                return result, self._compare(saved, call.outputs(result), advice) or known
+            with torch_private.without_modes() as others, torch_private.below_autograd():
+                # Another mode may have put other operators in this one's place.
+                first = replay.rerun(saved) if others else call.outputs(result)
+                return result, self._compare(saved, first, advice) or known
         except Exception as error:  # of the copies, as a lack of memory, and so no concern of the user's call
             return result, known._replace(obstacle=failure(error))
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 
 from cute_vsum.auditing.mode import AuditMode, Trial
+from cute_vsum.auditing.patches import patches
 from cute_vsum.auditing.sources import Source
-from cute_vsum.auditing.unwatched import patches
 from cute_vsum.support import torch_private
 
 COMPILED = 'compiled kernels at {}:{}; audit the eager model. Sums by index need backend="cute_vsum"'

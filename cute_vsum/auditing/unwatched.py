@@ -5,10 +5,8 @@ That way suits tensor subclasses, and gives other bits or strides. The tables ar
 """
 
 import re
-import threading
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,7 +15,7 @@ import torch
 from cute_vsum.auditing import effects, mode
 from cute_vsum.auditing.replay import Call
 from cute_vsum.support import torch_private
-from cute_vsum.support.torch_private import RUN_BACKWARD, as_outermost_call
+from cute_vsum.support.torch_private import COMPOSITE, as_outermost_call
 
 # Each runs twice: on copies for the audit, and then unwatched for the user.
 OPERATORS = re.compile(
@@ -25,9 +23,7 @@ OPERATORS = re.compile(
     r"|(cross_entropy|hinge_embedding|margin_ranking)_loss|ctc_loss\.Tensor"
     # These have other tangents.
     r"|(batch|rms|native_(batch|group|layer))_norm|_native_batch_norm_legit(\.no_stats)?"
-    r"|_batch_norm_with_update|prod(\.dim_int)?"
-    # Autocast is off inside these, which a mode cannot tell.
-    r"|bilinear|cdist|pinverse)"
+    r"|_batch_norm_with_update|prod(\.dim_int)?)"
 )
 # These run only unwatched, since a checkpoint gives out a saved tensor once. The last may hold any other.
 NODES = re.compile(
@@ -36,47 +32,7 @@ NODES = re.compile(
     r"|((Clamp|Foreach)?M(in|ax)|MaskedFill)Backward1|ProdBackward."
     r"|Foreach(ClampM(in|ax)|M(in|ax)imum)Backward.*List|torch::autograd::CopySlices"
 )
-COMPOSITE = "CompositeImplicitAutograd"
 OBSTACLE = "torch would compute it in another way"
-
-
-class Patches:
-    """They are in place while any thread has an audit, and pass on the calls of all others."""
-
-    def __init__(self) -> None:
-        self._lock, self._audits, self._undo = threading.Lock(), 0, ExitStack()
-        self._kernels: list[object] = []  # a call in another thread may outlast its kernel's removal
-
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        with self._lock:
-            if not self._audits:
-                self._apply()
-            self._audits += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._audits -= 1
-                if not self._audits:
-                    self._undo.close()
-
-    def _apply(self) -> None:
-        library = torch.library.Library("aten", "IMPL")
-        self._undo.callback(torch_private.unregister, library)
-        for operator in torch_private.operators_named(OPERATORS):
-            kernel = partial(_run_operator, operator, torch.library.get_kernel(operator, "AutogradCPU"))
-            key = COMPOSITE if torch_private.has_kernel(operator, COMPOSITE) else "Autograd"
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-                library.impl(operator, kernel, key, with_keyset=True, allow_override=True)
-            self._kernels.append(torch.library.get_kernel(operator, "AutogradCPU"))
-        run = getattr(torch.autograd, RUN_BACKWARD)
-        self._undo.callback(setattr, torch.autograd, RUN_BACKWARD, run)
-        setattr(torch.autograd, RUN_BACKWARD, partial(_run_backward, run))
-
-
-patches = Patches()
 
 
 def _audits() -> list[mode.AuditMode]:
@@ -86,12 +42,13 @@ def _audits() -> list[mode.AuditMode]:
 
 
 @torch_private.hidden_from_dynamo
-def _run_operator(operator: Any, kernel: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+def run_operator(operator: Any, kernel: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     audits = _audits()
     is_composite = audits and torch_private.has_kernel(operator, COMPOSITE)
     with torch_private.without_torch_function(), as_outermost_call() if is_composite else nullcontext():
         types = map(type, torch_private.tensors_in((args, kwargs)))
-        if not audits or torch_private.is_transformed() or mode.has_subclass(types):
+        is_shown = audits and OPERATORS.fullmatch(operator.name())
+        if not is_shown or torch_private.is_transformed() or mode.has_subclass(types):
             return kernel.call_boxed(keys, *args, **kwargs)
         call = Call(operator, args, kwargs)
         obstacle = effects.foreseen(call) or _show(partial(kernel.call_boxed, keys), call)
@@ -114,7 +71,7 @@ def _show(kernel: Callable[..., object], call: Call) -> str | None:
     return None
 
 
-def _run_backward(run: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+def run_backward(run: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
     with ExitStack() as hooks:
         for node in _nodes_below(outputs) if _audits() else ():
             if NODES.fullmatch(name := node.name()):

@@ -4,7 +4,6 @@ One that a release of torch drops never costs the import or a plain sum. It has 
 the feature that needs it raises an error which names it.
 """
 
-import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
@@ -120,20 +119,31 @@ schema_of: Callable[[Any], Any] = attrgetter("_schema")
 # For the audit.
 INDUCTOR_CALLER = "/_inductor/output_code.py"  # the file that calls generated code
 RUN_BACKWARD = "_engine_run_backward"  # in `torch.autograd`, where every backward pass begins
-_AUDIT = (
-    "utils._python_dispatch.TorchDispatchMode",
-    "utils._python_dispatch._get_current_dispatch_mode_stack",
-    "utils._python_dispatch._disable_current_modes",
-    "utils._python_dispatch._pop_mode",
-    "_C._current_autograd_node",
-    "_C._set_deterministic_algorithms",
-    "_C._dispatch_call_boxed",
-    f"autograd.{RUN_BACKWARD}",
+AUTOCAST_RULE = torch.library.__file__, "kernel"  # the file and function, for `register_autocast`
+COMPOSITE = "CompositeImplicitAutograd"
+_AUDIT: list[str] = [*_OVERRIDE, _MODE_KEYS]
+
+
+def _for_audit(name: str, stand_in: Any = None) -> Any:
+    _AUDIT.append(name)
+    return _find(name, stand_in)
+
+
+_for_audit(f"autograd.{RUN_BACKWARD}")
+DispatchMode: Any = _for_audit("utils._python_dispatch.TorchDispatchMode", object)
+dispatch_modes: Callable[[], list[Any]] = _for_audit(
+    "utils._python_dispatch._get_current_dispatch_mode_stack"
 )
-DispatchMode: Any = _find(_AUDIT[0], object)
-dispatch_modes: Callable[[], list[Any]] = _find(_AUDIT[1])
-without_modes, pop_mode, running_node, set_deterministic, _call_boxed, _ = map(_find, _AUDIT[2:])
-check_audit = partial(_require, *_AUDIT, *_OVERRIDE, _MODE_KEYS)
+without_modes = _for_audit("utils._python_dispatch._disable_current_modes")
+pop_mode = _for_audit("utils._python_dispatch._pop_mode")
+running_node = _for_audit("_C._current_autograd_node")
+set_deterministic = _for_audit("_C._set_deterministic_algorithms")
+below_views = _for_audit("_C._AutoDispatchBelowADInplaceOrView")
+operator_names = _for_audit("_C._dispatch_get_all_op_names")
+names_with_kernel = _for_audit("_C._dispatch_get_registrations_for_dispatch_key")
+operator_named = _for_audit("_library.utils.lookup_op")
+_call_boxed = _for_audit("_C._dispatch_call_boxed")
+check_audit = partial(_require, *_AUDIT)
 
 # For ordered gradients.
 _will_execute = _find("_C._will_engine_execute_node")
@@ -194,14 +204,15 @@ def call_unwatched(operator: Any, *args: Any, **kwargs: Any) -> Any:
     return _call_boxed(operator._handle, *args, **kwargs)
 
 
-def operators_named(pattern: re.Pattern[str]) -> Iterator[Any]:
-    for name in filter(pattern.fullmatch, torch._C._dispatch_get_all_op_names()):
-        yield torch._library.utils.lookup_op(name)
-
-
 def has_kernel(operator: Any, key: str) -> bool:
     """The operator's own method would count a decomposition that only the compiler uses."""
-    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
+    place = operator.name(), getattr(torch.DispatchKey, key)
+    is_registered = torch._C._dispatch_has_kernel_for_dispatch_key(*place)
+    return is_registered and not torch._C._dispatch_kernel_for_dispatch_key_is_fallthrough(*place)
+
+
+def has_python_kernel(operator: Any, key: str) -> bool:
+    return f"{operator.name().replace('::', '/')}/{key}" in torch.library._impls
 
 
 def without_mode_keys(keys: Any) -> Any:
@@ -219,21 +230,12 @@ def as_outermost_call() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def as_in_kernel_of(operator: Any) -> Iterator[None]:
-    """Restore those keys: a mode hides conjugate bits, autocast and `vmap` from a kernel's own calls."""
+def with_noted_keys(but: Iterable[str]) -> Any:
     with torch.overrides.enable_reentrant_dispatch():
         excluded = torch._C._dispatch_tls_local_exclude_set()
-    for key in filter(partial(has_kernel, operator), ("AutocastCPU", "AutocastCUDA")):
+    for key in but:
         excluded = excluded.add(getattr(torch.DispatchKey, key))
-    # These leave views and versions to the operators that they call.
-    delegates = has_kernel(operator, "CompositeImplicitAutograd") or "::_foreach_" in operator.name()
-    delegates &= not has_kernel(operator, "ADInplaceOrView")
-    with (
-        torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded),
-        below_autograd() if delegates else torch._C._AutoDispatchBelowADInplaceOrView(),
-    ):
-        yield
+    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
 
 
 def matcher(tensors: Sequence[Tensor], any_shape: bool) -> Callable[..., bool] | None:

@@ -9,13 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
 from cute_vsum import audit
 from cute_vsum.auditing import sources
-from cute_vsum.auditing.unwatched import patches
+from cute_vsum.auditing.patches import patches
 from cute_vsum.bench.peers import deterministic
 from tests.opinfos import opinfos
 
@@ -36,6 +37,27 @@ CHOSEN = {
 @torch.library.custom_op("test_audit_results::inner", mutates_args=())
 def inner(x: Tensor) -> Tensor:
     return torch.vmap(torch.mm)(x, x.conj() * x)
+
+
+class InFloat32(torch.autograd.Function):
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cpu", cast_inputs=torch.float32)
+    def forward(ctx, x):
+        with torch._C._AutoDispatchBelowAutograd():
+            return OWN.switches_off(x)
+
+    backward = staticmethod(lambda ctx, gradient: gradient)
+
+
+library, OWN = torch.library.Library("test_audit_results", "FRAGMENT"), torch.ops.test_audit_results
+for name in ("without_autograd", "switches_off", "falls_through", "composite"):
+    library.define(f"{name}(Tensor x) -> Tensor")
+    if name != "composite":
+        library.impl(name, lambda x: x @ x, "CompositeExplicitAutograd")
+library.impl("switches_off", InFloat32.apply, "Autograd")
+library.impl("falls_through", torch.library.fallthrough_kernel, "AutocastCPU")
+library.impl("composite", lambda x: OWN.without_autograd(x), "CompositeImplicitAutograd")
+torch.library.register_autocast(OWN.composite.default, "cpu", torch.float32, lib=library)
 
 
 def is_dense(tensor):
@@ -115,7 +137,20 @@ def in_a_view(x, value):
     return copy
 
 
+def in_a_mode(x, y):
+    def contexts():
+        return create_selective_checkpoint_contexts([torch.ops.aten.mm.default])
+
+    return checkpoint(torch.cdist, x.flatten(0, 1), y.flatten(0, 1), use_reentrant=False, context_fn=contexts)
+
+
 CASES = {
+    "a custom operator without autograd": lambda x, y: OWN.without_autograd(x),
+    "a custom operator that switches autocast off": lambda x, y: OWN.switches_off(x),
+    "a custom operator that autocast falls through": lambda x, y: OWN.falls_through(x),
+    "a custom composite": lambda x, y: OWN.composite(x),
+    "a subclass": lambda x, y: OWN.without_autograd(TwoTensor(x.detach(), y.detach())).a,
+    "another mode": in_a_mode,
     "a batch of one": lambda x, y: x[:1] @ y,
     "into out": lambda x, y: torch.matmul(x[:1].detach(), y.detach(), out=x.new_empty(0)),
     "singular values": lambda x, y: torch.linalg.cond(x),
@@ -164,6 +199,13 @@ def test_another_mode_sees_no_rerun(order):
     assert counter.get_total_flops() == 2 * 4**3
 
 
+def test_a_mode_that_decomposes_causes_no_finding():
+    x = torch.randn(1000, requires_grad=True)
+    with FlopCounterMode(display=False), audit() as report:
+        F.silu(x).square().sum().backward()
+    assert report.findings == []
+
+
 def test_a_tracer_records_no_rerun():
     x = torch.randn(4)
     with audit():
@@ -189,7 +231,11 @@ def test_the_users_own_error_is_raised_and_not_listed():
 
 def test_torch_is_left_as_it_was_when_the_last_of_two_threads_ends():
     def state():
-        return torch._C._dispatch_dump("aten::matmul"), torch.autograd._engine_run_backward
+        return (
+            torch._C._dispatch_dump("aten::matmul"),
+            torch.autograd._engine_run_backward,
+            torch.autocast.__enter__,
+        )
 
     def other():
         with audit():
