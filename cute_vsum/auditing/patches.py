@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -38,7 +39,8 @@ class Patches:
         cast = {name for key in keys.AUTOCAST.values() for name in torch_private.names_with_kernel(key)}
         cast &= {*torch_private.names_with_kernel(COMPOSITE)}
         for name in cast | {*filter(unwatched.OPERATORS.fullmatch, torch_private.operator_names())}:
-            self._wrap_operator(torch_private.operator_named(name))
+            path = name.replace("::", ".") + ".default" * ("." not in name)
+            self._wrap_operator(attrgetter(path)(torch.ops))
         self._wrap(torch.autograd, torch_private.RUN_BACKWARD, unwatched.run_backward)
         self._wrap(torch.autocast, "__enter__", keys.enter_autocast)
         self._wrap(torch.autocast, "__exit__", keys.exit_autocast)

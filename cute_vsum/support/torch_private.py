@@ -141,7 +141,6 @@ set_deterministic = _for_audit("_C._set_deterministic_algorithms")
 below_views = _for_audit("_C._AutoDispatchBelowADInplaceOrView")
 operator_names = _for_audit("_C._dispatch_get_all_op_names")
 names_with_kernel = _for_audit("_C._dispatch_get_registrations_for_dispatch_key")
-operator_named = _for_audit("_library.utils.lookup_op")
 _call_boxed = _for_audit("_C._dispatch_call_boxed")
 check_audit = partial(_require, *_AUDIT)
 
