@@ -3,12 +3,11 @@
 import argparse
 import multiprocessing
 import os
-import traceback
 from concurrent.futures import ProcessPoolExecutor, as_completed
 
 import torch
 
-from tests.differential.trial import run_kind
+from tests.differential.trial import failure_of
 
 
 def main():
@@ -22,11 +21,11 @@ def main():
     kinds, failures = range(arguments.first, arguments.first + arguments.kinds), 0
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(arguments.processes, spawn, torch.set_num_threads, (1,)) as pool:
-        runs = [pool.submit(run_kind, kind, range(arguments.cases), device) for kind in kinds]
+        runs = [pool.submit(failure_of, kind, range(arguments.cases), device) for kind in kinds]
         for done, run in enumerate(as_completed(runs), 1):
-            if error := run.exception():
+            if error := run.result():
                 failures += 1
-                traceback.print_exception(error)
+                print(error)
             if error or done % 10 == 0 or done == len(kinds):
                 print(f"{done} kinds of {arguments.cases} cases on {device}: {failures} failed", flush=True)
     raise SystemExit(failures > 0)

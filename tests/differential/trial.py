@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import traceback
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -31,6 +32,15 @@ def run_kind(number, cases, device, most_elements=2**17):
         except Exception as error:
             error.add_note(f"kind {number}, case {index}: {case}")
             raise
+
+
+def failure_of(kind, cases, device):
+    """Return any as text, since the compiler's errors cannot be pickled."""
+    try:
+        run_kind(kind, cases, device)
+    except Exception:
+        return traceback.format_exc()
+    return None
 
 
 def run_case(case, device):
