@@ -1,7 +1,6 @@
 """What stands in torch while any thread has an audit. It only passes on the calls of other threads."""
 
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -12,6 +11,7 @@ import torch
 
 from cute_vsum.auditing import keys, unwatched
 from cute_vsum.support import torch_private
+from cute_vsum.support.dispatcher import replace_kernel
 from cute_vsum.support.torch_private import COMPOSITE, has_kernel
 
 
@@ -54,9 +54,7 @@ class Patches:
         library = torch.library.Library(operator.namespace, "IMPL")
         self._undo.callback(torch_private.unregister, library)
         kernel = partial(unwatched.run_operator, operator, torch.library.get_kernel(operator, one))
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            library.impl(operator, kernel, key, with_keyset=True, allow_override=True)
+        replace_kernel(library, operator, kernel, key)
         self._kernels.append(torch.library.get_kernel(operator, one))
 
     def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:

@@ -46,9 +46,8 @@ def run_operator(operator: Any, kernel: Any, keys: Any, /, *args: Any, **kwargs:
     audits = _audits()
     is_composite = audits and torch_private.has_kernel(operator, COMPOSITE)
     with torch_private.without_torch_function(), as_outermost_call() if is_composite else nullcontext():
-        types = map(type, torch_private.tensors_in((args, kwargs)))
-        is_shown = audits and OPERATORS.fullmatch(operator.name())
-        if not is_shown or torch_private.is_transformed() or mode.has_subclass(types):
+        is_shown = audits and OPERATORS.fullmatch(operator.name()) and not torch_private.is_transformed()
+        if not is_shown or mode.has_subclass(map(type, torch_private.tensors_in((args, kwargs)))):
             return kernel.call_boxed(keys, *args, **kwargs)
         call = Call(operator, args, kwargs)
         obstacle = effects.foreseen(call) or _show(partial(kernel.call_boxed, keys), call)

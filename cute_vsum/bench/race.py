@@ -25,9 +25,7 @@ class Race:
     protocols: tuple[str, ...]
     calls: Calls = field(default_factory=dict)
     weighs_memory: bool = False
-    may_wait: bool = (
-        False  # a contender waits for the GPU or for autograd's thread, and so uses up the host's head start
-    )
+    may_wait: bool = False  # a contender uses up the host's head start, as by waiting for the GPU
 
     def enter(self, calls: Mapping[str, Callable[[], Any]], expected: Expected) -> Self:
         """Admit contenders whose results are right."""

@@ -6,7 +6,6 @@ scope is open it only passes its calls on.
 
 import logging
 import threading
-import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -21,6 +20,7 @@ from cute_vsum.overriding.rules import NO_SUM, Attempt
 from cute_vsum.plan import layout
 from cute_vsum.runtime import kept_sorts
 from cute_vsum.support import torch_private
+from cute_vsum.support.dispatcher import replace_kernel
 from cute_vsum.support.torch_private import without_torch_function
 
 STALE_KERNEL = "SafeKernelFunction has been invalidated"  # torch's words, for one that has been dropped
@@ -91,10 +91,9 @@ class Registration:
     def _register(self, overload: str) -> None:
         name, library = f"aten::{overload}", torch.library.Library("aten", "IMPL")
         self._originals[overload] = torch.library.get_kernel(name, self._key).call_boxed
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            kernel = partial(self._serve, overload, self._operators[overload])
-            library.impl(overload, kernel, self._key, with_keyset=True, allow_override=True)
+        replace_kernel(
+            library, overload, partial(self._serve, overload, self._operators[overload]), self._key
+        )
         self._libraries[overload] = library
         self._own_kernels.append(torch.library.get_kernel(name, self._key))
 

@@ -142,6 +142,10 @@ below_views = _for_audit("_C._AutoDispatchBelowADInplaceOrView")
 operator_names = _for_audit("_C._dispatch_get_all_op_names")
 names_with_kernel = _for_audit("_C._dispatch_get_registrations_for_dispatch_key")
 _call_boxed = _for_audit("_C._dispatch_call_boxed")
+_falls_through = _for_audit("_C._dispatch_kernel_for_dispatch_key_is_fallthrough")
+_included_keys = _for_audit("_C._dispatch_tls_local_include_set")
+_excluded_keys = _for_audit("_C._dispatch_tls_local_exclude_set")
+_with_keys = _for_audit("_C._ForceDispatchKeyGuard")
 check_audit = partial(_require, *_AUDIT)
 
 # For ordered gradients.
@@ -206,8 +210,7 @@ def call_unwatched(operator: Any, *args: Any, **kwargs: Any) -> Any:
 def has_kernel(operator: Any, key: str) -> bool:
     """The operator's own method would count a decomposition that only the compiler uses."""
     place = operator.name(), getattr(torch.DispatchKey, key)
-    is_registered = torch._C._dispatch_has_kernel_for_dispatch_key(*place)
-    return is_registered and not torch._C._dispatch_kernel_for_dispatch_key_is_fallthrough(*place)
+    return torch._C._dispatch_has_kernel_for_dispatch_key(*place) and not _falls_through(*place)
 
 
 def has_python_kernel(operator: Any, key: str) -> bool:
@@ -221,20 +224,20 @@ def without_mode_keys(keys: Any) -> Any:
 @contextmanager
 def as_outermost_call() -> Iterator[None]:
     """Under a dispatch mode torch notes the keys of the outermost call. Have it note those of inner ones."""
-    keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+    keys = _included_keys(), _excluded_keys()
     with ExitStack() as stack:
         with suppress(RuntimeError):  # none are noted, as inside torch.func
             stack.enter_context(torch.overrides.enable_reentrant_dispatch())
-        stack.enter_context(torch._C._ForceDispatchKeyGuard(*keys))
+        stack.enter_context(_with_keys(*keys))
         yield
 
 
 def with_noted_keys(but: Iterable[str]) -> Any:
     with torch.overrides.enable_reentrant_dispatch():
-        excluded = torch._C._dispatch_tls_local_exclude_set()
+        excluded = _excluded_keys()
     for key in but:
         excluded = excluded.add(getattr(torch.DispatchKey, key))
-    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
+    return _with_keys(_included_keys(), excluded)
 
 
 def matcher(tensors: Sequence[Tensor], any_shape: bool) -> Callable[..., bool] | None:

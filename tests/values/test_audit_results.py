@@ -114,7 +114,15 @@ def changed_ways(function, args, kwargs):
     return changed
 
 
+@pytest.fixture
+def patched():
+    """Or each of thousands of audits would apply them anew."""
+    with patches.applied():
+        yield
+
+
 @pytest.mark.parametrize("part", range(PARTS))
+@pytest.mark.usefixtures("patched")
 def test_torchs_own_samples(device, part, monkeypatch):
     monkeypatch.setattr(sources, "current", lambda: sources.Source("", 0, False, False))  # for speed
     monkeypatch.setattr(torch.fx.traceback, "format_stack", list)
@@ -124,7 +132,7 @@ def test_torchs_own_samples(device, part, monkeypatch):
             if op.supports_dtype(dtype, device.type):
                 samples = list(op.sample_inputs(device.type, dtype, requires_grad=op.supports_autograd))
                 for index, own in list(enumerate(samples))[:: -(len(samples) // SAMPLES + 1)]:
-                    with deterministic(), patches.applied():
+                    with deterministic():
                         ways = changed_ways(op, (own.input, *own.args), own.kwargs)
                     changed[op.name, op.variant_test_name, dtype, index] = ways
     assert {case: ways for case, ways in changed.items() if ways} == {}
