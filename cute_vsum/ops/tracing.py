@@ -88,6 +88,8 @@ def trace(
     function: Callable[..., Any], inputs: Sequence[Any], slots: Sequence[int] = (0,)
 ) -> tuple[Formula, tuple[Any, ...]]:
     """Call the function with the inputs at these slots. Return its formula and its numbers."""
+    if is_dynamo_compiling():  # which runs an import while it traces, and is too slow to import before
+        import cute_vsum.ops.dynamo_operators  # noqa: F401
     tape = UserTape(inputs)
     return tape.formula(function(*[Value(tape, slot) for slot in slots]))
 

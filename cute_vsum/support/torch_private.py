@@ -1,4 +1,4 @@
-"""Every private torch name that the package uses, but for those in `torch_wrappers`.
+"""Every private torch name that the package uses, but for those in `torch_wrappers` and `dynamo_operators`.
 
 One that a release of torch drops never costs the import or a plain sum. It has a slower stand-in, or else
 the feature that needs it raises an error which names it.

@@ -391,13 +391,10 @@ def test_jagged_tensors(device):
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_one_graph_serves_every_number(device, backend):
-    traces_all_operators = torch.__version__ >= "2.14"
-
     def term(a, b):
         mixed = torch.where(a > 1, a.neg(), abs(b)) + 2 / torch.exp(b)
         mixed += torch.clamp(a, min=0).pow(1.5) * (a != b) + a % 2 - 3**b
-        if traces_all_operators:
-            mixed -= -a * (operator.lt(1, a) & ~(b > 1) | (a == b))
+        mixed -= -a * (operator.lt(1, a) & ~(b > 1) | (a == b))
         return huber(a, b) * settings.scale + mixed
 
     def loss(a, b):
@@ -411,6 +408,53 @@ def test_one_graph_serves_every_number(device, backend):
         found, expected = compiled(*pair), loss(*pair)
         assert torch.equal(found, expected)
         assert_close(torch.autograd.grad(found, pair), torch.autograd.grad(expected, pair))
+
+
+@pytest.mark.parametrize("numbers", [(0.5, 1.0, 2.0), (4, 2, 3)], ids=["floats", "integers"])
+@pytest.mark.parametrize(
+    "symbols", ["+ - * / // % **", "< <= > >= == !=", "& | ^"], ids=["arithmetic", "comparisons", "logic"]
+)
+def test_compiled_operators_take_a_changing_number_on_either_side(device, symbols, numbers):
+    pairs = [("a", "k"), ("k", "a"), ("a", "2"), ("2", "a"), ("a", "(-a + 4)")]
+    if "&" in symbols:
+        pairs = [("(a > k)", "True"), ("True", "(k > a)"), ("~(a == k)", "(a < 3)")]
+    sources = [f"{left} {symbol} {right}" for symbol in symbols.split() for left, right in pairs]
+    functions = [eval(f"lambda a, k: {source}") for source in sources]
+
+    def totals(x, k):
+        return [reduce(x, transform=lambda a, own=own: own(a, k)) for own in functions]
+
+    torch.compiler.reset()
+    x = torch.tensor([0.5, 1, 2, 2, 3, 3, 3], device=device)
+    compiled = torch.compile(totals, fullgraph=True, backend="aot_eager")
+    for k in numbers:  # it is a constant in the first graph, and symbolic in the second
+        expected = [own(x, k).float().sum() for own in functions]
+        assert_close(*(dict(zip(sources, own, strict=True)) for own in (compiled(x, k), expected)))
+
+
+def test_compiled_logic_in_place(device):
+    def inside(a):
+        kept, dropped, odd = True, False, True
+        for bound in (1, 2):
+            kept &= a > bound
+            dropped |= a > 5 + bound
+            odd ^= a == 2 + bound
+        return kept + 10 * dropped + 100 * odd
+
+    x = torch.arange(9.0, device=device)
+    compiled = torch.compile(lambda: reduce(x, transform=inside), fullgraph=True, backend="aot_eager")
+    assert compiled().item() == 6 + 10 * 2 + 100 * 7
+
+
+def test_other_objects_keep_their_compiled_operators(device):
+    class Level:
+        def __eq__(self, other):
+            return other is not None
+
+    def step(x):
+        return reduce(x, transform=lambda a: a == 1) + (Level() == 3) + 10 * (object() == 3)
+
+    assert torch.compile(step, backend="aot_eager")(torch.ones(4, device=device)).item() == 5
 
 
 @pytest.mark.parametrize("strict", [False, True])
