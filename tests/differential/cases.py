@@ -98,8 +98,12 @@ class Case(NamedTuple):
     options: dict
     data: str
     out: str | None  # "plain", "strided" or "signed"
-    mode: str  # "eager", "gradient", "dispatch" or "compiled"
+    mode: str  # "eager", "gradient", "dispatch", "compiled", or "dynamic": with symbolic sizes and numbers
     numbers: tuple  # that the expression reads
+
+    @property
+    def is_compiled(self):
+        return self.mode in ("compiled", "dynamic")
 
     def with_numbers(self, numbers):
         options = self.options | {"transform": self.kind.expression.function(numbers)}
@@ -263,8 +267,9 @@ def draw_case(kind, seed, most_elements):
         odds = torch.tensor([1.0, rng.choice([0.01, 1, 1, 30])])
         mask = _draw_operand(rng, _draw_broadcast(rng, whole), torch.tensor([False, True]), odds)
 
-    mode_odds = [70, 70 if kind.is_statistic else 16, 12, 2]  # a statistic's gradient has a pass of its own
-    mode = rng.choices(["eager", "gradient", "dispatch", "compiled"], mode_odds)[0]
+    gradient_odds = 70 if kind.is_statistic else 16  # a statistic's gradient has a pass of its own
+    modes = {"eager": 70, "gradient": gradient_odds, "dispatch": 12, "compiled": 1, "dynamic": 1}
+    mode = rng.choices([*modes], modes.values())[0]
     out = rng.choice([None, None, None, "plain", "plain", "strided", "strided", "signed"])
     out = None if kind.function == "ExactSum" else out
     case = Case(kind, inputs, weights, mask, by, options, data, out, mode, ())

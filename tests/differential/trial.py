@@ -54,7 +54,7 @@ def run_case(case, device):
     later = [_checked_call(eager, operands, device) for _ in range(caches.CALLS_TO_WARM)]
     is_atomic = case.options.get("strategy") == "atomic" and case.options["precision"] != "exact"
     # A compiled graph may copy its input, and the order of additions follows the layout.
-    may_differ = is_atomic or (case.mode == "compiled" and case.options["precision"] != "exact")
+    may_differ = is_atomic or (case.is_compiled and case.options["precision"] != "exact")
     for result in (cold, later[-1]) if may_differ else (cold,):
         reference.check(case, result)
     assert may_differ or {*map(_bits, later)} == {_bits(cold)}, "a later call gave other bits"
@@ -112,14 +112,19 @@ def _checked_call(case, operands, device):
             if step == 2
             else cells.view(shape)
         )
-        if case.out == "signed" and (dtype in oracle.FLOATS or dtype.is_complex) and case.mode != "compiled":
+        if case.out == "signed" and (dtype in oracle.FLOATS or dtype.is_complex) and not case.is_compiled:
             out = out.conj() if dtype.is_complex else torch._neg_view(out)
 
     call = _call
-    if case.mode == "compiled":
+    if case.is_compiled:
         torch.compiler.reset()
         bare = case._replace(inputs=None, weights=None, mask=None, by=None)
-        call = torch.compile(lambda _, *tensors: _call(bare, *tensors), backend="aot_eager", fullgraph=True)
+        call = torch.compile(
+            lambda _, *tensors: _call(bare, *tensors),
+            backend="aot_eager",
+            fullgraph=True,
+            dynamic=case.mode == "dynamic",
+        )
     with Watcher() if case.mode == "dispatch" else contextlib.nullcontext():
         result = call(None if call is not _call else case, *operands, out)
 
