@@ -20,7 +20,7 @@ from cute_vsum.support.torch_private import AUTOCAST_RULE, COMPOSITE, has_kernel
 AUTOCAST = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 
 is_in_subclass = ContextVar("is_in_subclass", default=False)
-# The autocast blocks that began in an audit, the innermost last, with whether each is enabled.
+# The autocast blocks that began since the keys were noted, the innermost last, with whether each is enabled.
 _blocks = ContextVar[tuple[tuple[Any, bool], ...]]("blocks", default=())
 
 
@@ -31,7 +31,7 @@ def as_in_kernel_of(operator: Any) -> Iterator[None]:
     if is_in_subclass.get() or handlers - {os.path.dirname(__file__)}:  # which hide them, audit or not
         yield
         return
-    enabled = {block.device: is_enabled for block, is_enabled in _blocks.get()}
+    enabled = {torch.device(block.device).type: is_enabled for block, is_enabled in _blocks.get()}
     off = [
         key
         for device, key in AUTOCAST.items()
@@ -43,7 +43,8 @@ def as_in_kernel_of(operator: Any) -> Iterator[None]:
 
 def enter_autocast(enter: Callable[[Any], Any], block: Any) -> Any:
     result = enter(block)
-    _blocks.set((*_blocks.get(), (block, torch.is_autocast_enabled(block.device))))
+    if torch_private.has_noted_keys():
+        _blocks.set((*_blocks.get(), (block, torch.is_autocast_enabled(block.device))))
     return result
 
 

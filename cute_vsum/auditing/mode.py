@@ -40,6 +40,7 @@ class AuditMode(torch_private.DispatchMode):  # type: ignore[misc]
         """Or else compiled code would run eagerly, and give other bits."""
         return True
 
+    @torch_private.hidden_from_dynamo
     def __torch_dispatch__(
         self, operator: Any, types: Sequence[Any], args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
@@ -87,8 +88,9 @@ class AuditMode(torch_private.DispatchMode):  # type: ignore[misc]
             return result, known._replace(obstacle=obstacle)
         try:
             with torch_private.without_modes() as others, torch_private.below_autograd():
-                # Another mode may have put other operators in this one's place.
-                first = replay.rerun(saved) if others else call.outputs(result)
+                # Another mode may have run other operators, and autocast may have used a cast that it kept.
+                is_unlike_copies = others or any(map(torch.is_autocast_enabled, keys.AUTOCAST))
+                first = replay.rerun(saved) if is_unlike_copies else call.outputs(result)
                 return result, self._compare(saved, first, advice) or known
         except Exception as error:  # of the copies, as a lack of memory, and so no concern of the user's call
             return result, known._replace(obstacle=failure(error))

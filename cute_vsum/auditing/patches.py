@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import partial, wraps
 from operator import attrgetter
 from typing import Any
 
@@ -35,6 +35,9 @@ class Patches:
                     self._undo.close()
 
     def _apply(self) -> None:
+        # Anomaly mode notes where each node was made. Its switch is the process's.
+        checks_nan = torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled()
+        self._undo.enter_context(torch.autograd.set_detect_anomaly(True, checks_nan))
         # Autocast switches itself off for the calls that these composites make.
         cast = {name for key in keys.AUTOCAST.values() for name in torch_private.names_with_kernel(key)}
         cast &= {*torch_private.names_with_kernel(COMPOSITE)}
@@ -59,8 +62,14 @@ class Patches:
 
     def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         original = getattr(owner, name)
+
+        @wraps(original)  # TorchScript compiles `autocast` from its source
+        @torch_private.hidden_from_dynamo
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
+
         self._undo.callback(setattr, owner, name, original)
-        setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+        setattr(owner, name, wrapped)
 
 
 patches = Patches()

@@ -102,9 +102,11 @@ def _copied_together(tensors: list[Tensor]) -> Iterator[Tensor]:
     whole = tensors[0].new_empty(0, dtype=torch.uint8).set_(tensors[0].untyped_storage())
     storage = whole[begin:end].clone().untyped_storage()
     for tensor, start in zip(tensors, starts, strict=True):
-        yield tensor.new_empty(0).set_(
-            storage, (start - begin) // tensor.itemsize, tensor.shape, tensor.stride()
-        )
+        # Even in inference mode a view of a weight wants a gradient, and `matmul` picks its kernel by that.
+        with torch.inference_mode(tensor.is_inference() and torch.is_inference_mode_enabled()):
+            copy = tensor.new_empty(0)
+            copy.set_(storage, (start - begin) // tensor.itemsize, tensor.shape, tensor.stride())
+        yield copy
 
 
 def _dense(tensor: Tensor) -> Tensor:

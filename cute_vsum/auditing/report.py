@@ -98,12 +98,8 @@ def audit(*, runs: int = 3) -> Iterator[Report]:
     if not hasattr(torch.library, "get_kernel"):
         raise RuntimeError(f"audit needs torch 2.9, and this is torch {torch.__version__}; upgrade torch")
     torch_private.check_audit()
-    report, checks_nan = Report(), torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled()
-    with (
-        torch.autograd.set_detect_anomaly(True, checks_nan),
-        patches.applied(),
-        AuditMode(runs, report._record),
-    ):
+    report = Report()
+    with patches.applied(), AuditMode(runs, report._record):
         yield report
 
 

@@ -75,6 +75,8 @@ def run_backward(run: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
         for node in _nodes_below(outputs) if _audits() else ():
             if NODES.fullmatch(name := node.name()):
                 hooks.enter_context(node.register_prehook(partial(_look_away, name)))
+            if node.next_functions:  # unwatched, the engine adds up its results in place, with other strides
+                hooks.enter_context(node.register_hook(partial(_look_away, None)))
         return run(outputs, *args, **kwargs)
 
 
@@ -88,8 +90,9 @@ def _nodes_below(outputs: Any) -> set[Any]:
 
 
 @torch_private.hidden_from_dynamo
-def _look_away(name: str, _: object) -> None:
+def _look_away(name: str | None, *_: object) -> None:
     """The engine gives every node the modes anew."""
     for audit in _audits():
-        audit.note(name, mode.Trial(obstacle=OBSTACLE))
+        if name is not None:
+            audit.note(name, mode.Trial(obstacle=OBSTACLE))
         torch_private.pop_mode()

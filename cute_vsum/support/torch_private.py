@@ -232,6 +232,12 @@ def as_outermost_call() -> Iterator[None]:
         yield
 
 
+def has_noted_keys() -> bool:
+    with suppress(RuntimeError), torch.overrides.enable_reentrant_dispatch():
+        return True
+    return False
+
+
 def with_noted_keys(but: Iterable[str]) -> Any:
     with torch.overrides.enable_reentrant_dispatch():
         excluded = _excluded_keys()

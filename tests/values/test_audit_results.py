@@ -187,6 +187,68 @@ def test_calls_large_enough_for_the_order_of_a_sum_to_show(device, name):
         assert changed_ways(CASES[name], (x, y), {}) == []
 
 
+def test_gradients_that_meet_keep_even_the_strides_of_single_elements(device):
+    """From those a later kernel takes its memory format."""
+    x = torch.randn(4, 8, 1, 1, device=device, requires_grad=True)
+    channels_last = torch.randn(4, 1, 1, 8, device=device).permute(0, 3, 1, 2)
+
+    def strides():
+        first, last = x.sin(), x.cos()
+        last.grad_fn.register_hook(lambda *_: (channels_last.clone(),))
+        return torch.autograd.grad(first.sum() + last.sum(), x)[0].stride()
+
+    expected = strides()
+    with audit():
+        assert strides() == expected == channels_last.stride()
+
+
+@pytest.mark.parametrize("way", ["an index", "the setter", "compiled code"])
+def test_autocast_comes_on_again_after_a_block_that_switched_it_off(way):
+    def with_a_break(x):
+        with torch.autocast("cpu", enabled=False):
+            torch._dynamo.graph_break()
+            return x @ x
+
+    x = torch.randn(4, 4)
+    with torch.autocast("cpu"), audit(), ExitStack() as stack:
+        if way == "compiled code":
+            assert torch.compile(with_a_break, backend="eager")(x).dtype is torch.float32
+        else:
+            stack.enter_context(torch.autocast("cpu", enabled=False))
+        if way == "an index":
+            stack.enter_context(torch.autocast("cpu:0"))
+        elif way == "the setter":
+            torch.set_autocast_enabled("cpu", True)
+        assert OWN.without_autograd(x).dtype is torch.bfloat16
+
+
+def test_a_cast_that_autocast_kept_causes_no_finding():
+    weight = torch.randn(9, 9, requires_grad=True)
+    with audit() as report, torch.autocast("cpu"):
+        for _ in range(2):
+            OWN.without_autograd(weight)
+            weight.data += 1
+    assert report.findings == []
+
+
+def test_inference_mode_causes_no_finding():
+    layer, x = torch.nn.GRU(16, 24, batch_first=True), torch.randn(3, 5, 16)
+    with audit() as report, torch.inference_mode():
+        layer(x)
+    assert report.checked
+    assert report.findings == []
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_torchscript_compiles_autocast():
+    def square(x):
+        with torch.autocast("cpu", enabled=False):
+            return x @ x
+
+    with audit():
+        assert torch.jit.script(square)(torch.ones(2, 2)).sum() == 8
+
+
 def test_an_operator_that_runs_unwatched_is_still_checked_and_a_node_is_named(device):
     x, mean = torch.randn(4, 4, device=device, requires_grad=True), torch.zeros(4, device=device)
     with audit() as report:
@@ -243,6 +305,7 @@ def test_torch_is_left_as_it_was_when_the_last_of_two_threads_ends():
             torch._C._dispatch_dump("aten::matmul"),
             torch.autograd._engine_run_backward,
             torch.autocast.__enter__,
+            torch.is_anomaly_enabled(),
         )
 
     def other():
@@ -259,4 +322,5 @@ def test_torch_is_left_as_it_was_when_the_last_of_two_threads_ends():
         may_end.set()
         thread.join()
         assert torch.equal(torch.linalg.svdvals(x), expected)
+        assert torch.is_anomaly_enabled()
     assert state() == before
