@@ -12,6 +12,7 @@ from cute_vsum.api.dispatch import run_one
 from cute_vsum.api.groups import Groups
 from cute_vsum.api.inputs import Inputs
 from cute_vsum.ir import MEAN, Extras, Precision, Transform
+from cute_vsum.support.torch_private import as_float
 
 NAN_IF_EMPTY = Extras((nan,))
 
@@ -39,7 +40,7 @@ def mean(
     """
     if not isinstance(empty, (float, int, Real, torch.SymInt, torch.SymFloat)):
         raise TypeError(f"empty must be a real number, not {type(empty).__name__}")
-    extras = NAN_IF_EMPTY if empty is nan else Extras((float(empty),))
+    extras = NAN_IF_EMPTY if empty is nan else Extras((as_float(empty),))
     return run_one(
         tensor, out, dim, keepdim, where=where, weights=weights, by=by, epilogue=MEAN, extras=extras,
         dtype=dtype, precision=precision, transform=transform, ignore_nan=ignore_nan,

@@ -9,6 +9,7 @@ from cute_vsum.api.arguments import Dims
 from cute_vsum.api.dispatch import run_one
 from cute_vsum.api.groups import Groups
 from cute_vsum.ir import DEVIATION, VARIANCE, Extras, Precision
+from cute_vsum.support.torch_private import as_float
 
 
 def var(
@@ -56,4 +57,4 @@ def std(
 def _extras(correction: float) -> Extras:
     if not isinstance(correction, (int, float, Real, torch.SymInt, torch.SymFloat)):
         raise TypeError(f"correction must be a real number, not {type(correction).__name__}")
-    return Extras((float(correction),))
+    return Extras((as_float(correction),))

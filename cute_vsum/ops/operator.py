@@ -13,7 +13,7 @@ from cute_vsum import runtime
 from cute_vsum.ir import NO_EXTRAS, Extras, Grouped, Reduction, factored, row_dim
 from cute_vsum.ir.reduction import encode
 from cute_vsum.runtime import Results
-from cute_vsum.support.torch_private import PLAIN_TYPES, example_size, is_transformed
+from cute_vsum.support.torch_private import PLAIN_TYPES, example_size, is_symbolic_number, is_transformed
 
 # The tensors are the operands, the mapping's own and any initial value. The `scalars` are 0-d CPU tensors,
 # and come before the `numbers`. It returns the result, then any auxiliaries.
@@ -34,7 +34,7 @@ def call(reduction: Reduction, tensors: Sequence[Tensor], extras: Extras = NO_EX
     if isinstance(mapping, Grouped) and _may_share_sort(mapping, tensors[0]):
         tensors = *tensors, *torch.ops.cute_vsum.sort_index.default(tensors[-1], extras.size)
         reduction = reduction._replace(mapping=mapping._replace(is_sorted=True))
-    scalars = [number for number in extras.numbers if isinstance(number, Tensor)]
+    scalars = _scalars_of(extras.numbers) if extras.numbers else []
     numbers = list(extras.numbers[len(scalars) :])
     # Torch 2.8 cannot save a NaN, so an absent number stands for that.
     if numbers and numbers[-1] != numbers[-1]:
@@ -59,6 +59,17 @@ def extras_of(reduction: Reduction, scalars: list[Tensor], numbers: list[float],
 def with_floats(extras: Extras) -> Extras:
     """Return what the runtime takes."""
     return extras._replace(numbers=tuple(map(float, extras.numbers))) if extras.numbers else extras
+
+
+def _scalars_of(numbers: Sequence[Any]) -> list[Tensor]:
+    """Return the first numbers as tensors, as far as any of them may change."""
+    scalars = [own for own in numbers if isinstance(own, Tensor)]
+    for place in range(len(scalars), len(numbers)):
+        if is_symbolic_number(numbers[place]):
+            from cute_vsum.ops.dynamo import as_scalar  # slow to import, unless torch traces
+
+            scalars += [as_scalar(own) for own in numbers[len(scalars) : place + 1]]
+    return scalars
 
 
 @lru_cache(1024)

@@ -3,7 +3,8 @@
 import dis
 import sys
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from contextlib import suppress
+from functools import cache, lru_cache
 from numbers import Real
 from types import CodeType
 from typing import Any
@@ -18,7 +19,7 @@ from cute_vsum.ir.formulas import Formula
 from cute_vsum.ir.functions import FUNCTIONS
 from cute_vsum.ir.tracing import Tape, Value
 from cute_vsum.runtime import checks
-from cute_vsum.support.torch_private import is_symbolic_number
+from cute_vsum.support.torch_private import as_float, is_symbolic_number
 
 MOST_NUMBERS = 256  # they are a kernel's parameters, which have 4 KiB
 
@@ -40,9 +41,7 @@ class UserTape(Tape):
         self.numbers: list[Any] = []
 
     def slot_of(self, number: Any) -> int:
-        if type(number) is not float and type(number) is not int:
-            number = _checked(number)
-        self.numbers.append(number)
+        self.numbers.append(float(number) if type(number) in (float, int) else _checked(number))
         return -len(self.numbers)
 
     def is_literal(self, number: Any) -> bool:
@@ -76,7 +75,7 @@ class UserTape(Tape):
             self.apply("positive", result)
         if len(numbers) > MOST_NUMBERS:
             raise ValueError(f"a transform may use {MOST_NUMBERS} numbers, and this one uses {len(numbers)}")
-        return ("formula", self.inputs, len(numbers), tuple(steps)), _passed(numbers) if numbers else ()
+        return ("formula", self.inputs, len(numbers), tuple(steps)), tuple(numbers)
 
     def _is_truth(self, slot: int) -> bool:
         if slot < self.inputs:
@@ -89,7 +88,9 @@ def trace(
 ) -> tuple[Formula, tuple[Any, ...]]:
     """Call the function with the inputs at these slots. Return its formula and its numbers."""
     if is_dynamo_compiling():  # which runs an import while it traces, and is too slow to import before
-        import cute_vsum.ops.dynamo_operators  # noqa: F401
+        import cute_vsum.ops.dynamo  # noqa: F401
+    elif "torch._dynamo" in sys.modules:
+        _amend_dynamo()
     tape = UserTape(inputs)
     return tape.formula(function(*[Value(tape, slot) for slot in slots]))
 
@@ -116,11 +117,11 @@ def _literals_at(code: CodeType, place: int) -> list[Any]:
     return [own.argval for own in steps[-2:] if own.opname in ("LOAD_CONST", "LOAD_SMALL_INT")]
 
 
-def _passed(numbers: list[Any]) -> tuple[Any, ...]:
-    """A graph is compiled anew for each value of a float, unless it makes a tensor of that."""
-    if torch.compiler.is_compiling() and any([is_symbolic_number(own) for own in numbers]):  # noqa: C419
-        return tuple([torch.ones((), dtype=torch.float64, device="cpu") * own for own in numbers])
-    return tuple([float(own) for own in numbers])
+@cache
+def _amend_dynamo() -> None:
+    """The function may call compiled code. Seldom, so a Dynamo that has changed must not fail this call."""
+    with suppress(ImportError, AttributeError):
+        import cute_vsum.ops.dynamo  # noqa: F401
 
 
 def _checked(number: Any) -> Any:
@@ -133,9 +134,9 @@ def _checked(number: Any) -> Any:
         raise TypeError(
             "a transform takes no array, nor under torch.compile a numpy number; use float() of it"
         )
-    if isinstance(number, (torch.SymInt, torch.SymFloat)):
-        return number
-    if not isinstance(number, (bool, Real, np.bool_)):
+    if isinstance(number, (bool, np.bool_, torch.SymBool)):
+        return 1.0 if number else 0.0  # `float` fails on a symbolic one
+    if not isinstance(number, (Real, torch.SymInt, torch.SymFloat)):
         kind = "a value of another call" if type(number) is Value else type(number).__name__
         raise TypeError(f"a transform computes one real value from its arguments and numbers, and met {kind}")
-    return float(number)
+    return as_float(number)

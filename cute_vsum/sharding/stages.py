@@ -15,7 +15,7 @@ from torch import Tensor
 from cute_vsum.ir import Listed, Reduction
 from cute_vsum.ops import exact_states
 from cute_vsum.runtime import states
-from cute_vsum.sharding import many, ranks, shares, subtotals
+from cute_vsum.sharding import many, ranks, shards, shares, subtotals
 from cute_vsum.sharding.ranks import Group
 from cute_vsum.sharding.shares import kinds_of
 from cute_vsum.support import Tensors
@@ -48,9 +48,13 @@ def run_across(
     return many.delivered(result.to(dtype), out)
 
 
-@ranks.between_graphs
 def largest(group: "Group | None", tensors: Tensors, convert: Convert) -> Tensor:
     """Return the infinity norm in float64: of this rank's tensors, or of all of a group's."""
+    communicates = group is not None or shards.has_dtensor(tensors)
+    return (_largest_between_graphs if communicates else _largest)(group, tensors, convert)
+
+
+def _largest(group: "Group | None", tensors: Tensors, convert: Convert) -> Tensor:
     if group is None:
         tensors = convert(tensors)
         with shares.all_present(tensors, kinds_of(tensors)) as found:
@@ -61,6 +65,9 @@ def largest(group: "Group | None", tensors: Tensors, convert: Convert) -> Tensor
         tensors = convert(tensors)
         own = many.met_maxima(shares.counted_in(group, tensors, kinds_of(tensors)), device)
     return meet(own.amax(0, keepdim=True)).amax()
+
+
+_largest_between_graphs = ranks.between_graphs(_largest)
 
 
 @ranks.between_graphs

@@ -1,4 +1,4 @@
-"""Every private torch name that the package uses, but for those in `torch_wrappers` and `dynamo_operators`.
+"""Every private torch name that the package uses, but for those in `torch_wrappers` and `ops.dynamo`.
 
 One that a release of torch drops never costs the import or a plain sum. It has a slower stand-in, or else
 the feature that needs it raises an error which names it.
@@ -21,6 +21,7 @@ from torch.compiler import is_dynamo_compiling
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
+_SYMBOLIC_NUMBERS = torch.SymInt, torch.SymFloat
 
 missing: set[str] = set()
 
@@ -332,10 +333,15 @@ def is_in_backward(node: Any) -> bool:
 
 def is_symbolic_number(number: Any) -> bool:
     if not is_dynamo_compiling():  # to which a symbolic one looks like any other
-        return isinstance(number, (torch.SymInt, torch.SymFloat))
+        return isinstance(number, _SYMBOLIC_NUMBERS)
     from torch.fx.experimental.symbolic_shapes import has_static_value
 
     return not has_static_value(number)
+
+
+def as_float(number: Any) -> Any:
+    """`float` would fix a symbolic number at its example's value."""
+    return torch.sym_float(number) if isinstance(number, _SYMBOLIC_NUMBERS) else float(number)
 
 
 def may_hold(condition: Any) -> bool:

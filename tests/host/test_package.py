@@ -138,7 +138,7 @@ def test_that_check_finds_what_it_looks_for():
 
 def test_private_torch_names_stand_in_their_own_files():
     private = r"\b(torch|Tensor|forward_ad|tensor)(\.\w+)*\._[a-zA-Z]"
-    assert sources_with(private) == ["ops/dynamo_operators.py", "support/torch_private.py"]
+    assert sources_with(private) == ["ops/dynamo.py", "support/torch_private.py"]
     assert set(sources_with(r"\b(model|module|group|parameter|node)\._[a-zA-Z]")) == {
         "support/torch_wrappers.py"
     }

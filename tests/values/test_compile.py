@@ -250,6 +250,34 @@ def test_clipping_compiles(device):
     assert parameters[0].grad.tolist() == pytest.approx([1.5, 2], rel=2**-22)
 
 
+def test_clipping_by_the_largest_magnitude_compiles(device):
+    parameter = torch.zeros(2, device=device, requires_grad=True)
+    parameter.grad = torch.tensor([3.0, -4], device=device)
+    is_whole = torch.__version__ >= "2.11"  # before, torch's own norm breaks the graph
+    clip = torch.compile(cute_vsum.clip_grad_norm_, backend="aot_eager", fullgraph=is_whole)
+    assert clip([parameter], 2, "inf").item() == 4
+    assert parameter.grad.tolist() == pytest.approx([1.5, -2], rel=2**-20)
+
+
+@pytest.mark.parametrize("way", ["compile", "export", "strict export"])
+def test_a_correction_and_an_empty_mean_follow_a_size(device, tmp_path, way):
+    class Statistics(torch.nn.Module):
+        def forward(self, x):
+            empty = cute_vsum.mean(x, where=x < 0, empty=x.shape[0], transform=lambda a: 2 * a)
+            return cute_vsum.var(x, correction=x.shape[0] / 2), empty
+
+    if way == "compile":
+        traced = torch.compile(Statistics(), fullgraph=True, dynamic=True, backend=cute_vsum.backend)
+    else:
+        example, shapes = (torch.ones(4, device=device),), [{0: torch.export.Dim.AUTO}]
+        program = torch.export.export(Statistics(), example, dynamic_shapes=shapes, strict=way != "export")
+        torch.export.save(program, tmp_path / "statistics.pt2")
+        traced = torch.export.load(tmp_path / "statistics.pt2").module()
+    for count in (4, 8, 9):
+        found = traced(torch.arange(float(count), device=device))
+        assert [own.item() for own in found] == pytest.approx([(count**2 - 1) / 6, count], rel=2**-23)
+
+
 def test_any_iterable_compiles(device):
     def total(x):
         return (

@@ -16,6 +16,7 @@ from cute_vsum.ops import slabs
 from cute_vsum.runtime import typed
 from tests import oracle
 from tests.caches import forget, warm
+from tests.processes import run_python
 
 precisions = pytest.mark.parametrize("precision", ["high", "fast", "exact"])
 assert_close = partial(torch.testing.assert_close, equal_nan=True)
@@ -430,6 +431,41 @@ def test_compiled_operators_take_a_changing_number_on_either_side(device, symbol
     for k in numbers:  # it is a constant in the first graph, and symbolic in the second
         expected = [own(x, k).float().sum() for own in functions]
         assert_close(*(dict(zip(sources, own, strict=True)) for own in (compiled(x, k), expected)))
+
+
+CHANGING = {
+    "a truth": lambda a, k: a * (k > 2) + ((a > 1) & (k > 3)),
+    "a long integer": lambda a, k: a * (2**40 + int(k)) - 0.1,
+    "a constant elsewhere": lambda a, k: a.clamp(min=int(k), max=k + 2),
+}
+
+
+@pytest.mark.parametrize("name", CHANGING)
+def test_inductor_keeps_no_old_number(device, name):
+    def total(x, k):
+        return reduce(x, transform=lambda a: CHANGING[name](a, k)) + x.clamp(min=k).sum()
+
+    torch.compiler.reset()
+    x, compiled = torch.arange(9, dtype=torch.float64, device=device), torch.compile(total, fullgraph=True)
+    for k in (1.5, 2.5, 3.5, 4.5):
+        assert_close(compiled(x, k), CHANGING[name](x, k).sum() + x.clamp(min=k).sum(), rtol=1e-15, atol=0)
+
+
+def test_compiled_membership_asks_a_changing_number(device):
+    compiled = torch.compile(lambda x, k: reduce(x, transform=lambda a: a in (k, 9)), backend="aot_eager")
+    x = torch.tensor([1.0, 2, 2, 3, 3, 3], device=device)
+    assert [compiled(x, k).item() for k in (1, 2, 3)] == [1, 2, 3]
+
+
+def test_a_transform_may_call_compiled_code():
+    """In a process where torch.compile has never traced a call of ours."""
+    script = """
+import torch, cute_vsum
+equals = torch.compile(lambda a, k: a == k, fullgraph=True, backend="eager")
+x = torch.tensor([1.0, 2, 2, 3, 3, 3])
+print([cute_vsum.reduce(x, transform=lambda a: equals(a, k)).item() for k in (1, 2, 3)])
+"""
+    assert run_python("-c", script).strip() == "[1.0, 2.0, 3.0]"
 
 
 def test_compiled_logic_in_place(device):
