@@ -22,11 +22,11 @@ class Patches:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        with self._lock:
-            if not self._audits:
-                self._apply()
-            self._audits += 1
         try:
+            with self._lock:
+                self._audits += 1
+                if self._audits == 1:
+                    self._apply()
             yield
         finally:
             with self._lock:

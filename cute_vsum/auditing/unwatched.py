@@ -92,6 +92,8 @@ def _nodes_below(outputs: Any) -> set[Any]:
 @torch_private.hidden_from_dynamo
 def _look_away(name: str | None, *_: object) -> None:
     """The engine gives every node the modes anew."""
+    if torch.compiler.is_dynamo_compiling():  # compiled autograd runs all nodes as one
+        return
     for audit in _audits():
         if name is not None:
             audit.note(name, mode.Trial(obstacle=OBSTACLE))

@@ -20,6 +20,9 @@ from cute_vsum.support.torch_private import PLAIN_TYPES, example_size, is_symbol
 SCHEMA = (
     "reduction(str reduction, Tensor[] tensors, Tensor[] scalars, float[] numbers, SymInt? size) -> Tensor[]"
 )
+# The same, for calls with scalars. The host reads those, so a CUDA graph would keep their old values.
+# As an overload with the same signature, it would make torch abort at exit.
+UNCAPTURED_SCHEMA = f"uncaptured_{SCHEMA}"
 # For the compile backend, whose graphs are past differentiating: a new result, and an update of a target.
 FINAL_SCHEMA = "reduction.final(str reduction, Tensor[] tensors, float[] numbers, SymInt? size) -> Tensor"
 INTO_SCHEMA = (
@@ -39,8 +42,8 @@ def call(reduction: Reduction, tensors: Sequence[Tensor], extras: Extras = NO_EX
     # Torch 2.8 cannot save a NaN, so an absent number stands for that.
     if numbers and numbers[-1] != numbers[-1]:
         numbers = numbers[:-1]
-    text = encode(reduction)
-    return tuple(torch.ops.cute_vsum.reduction.default(text, list(tensors), scalars, numbers, extras.size))
+    packet = torch.ops.cute_vsum.uncaptured_reduction if scalars else torch.ops.cute_vsum.reduction
+    return tuple(packet.default(encode(reduction), list(tensors), scalars, numbers, extras.size))
 
 
 def result(reduction: Reduction, tensors: Sequence[Tensor], extras: Extras, is_unwatched: bool) -> Tensor:

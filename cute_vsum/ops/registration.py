@@ -20,11 +20,8 @@ library = torch.library.Library("cute_vsum", "DEF")
 
 
 def register_operators() -> None:
-    _define(operator.SCHEMA, partial(_kernel, _run), partial(_kernel, _run_fake))
-    for bit in ("Conjugate", "Negative"):  # or torch would resolve it in a copy
-        library.impl("reduction", torch.library.fallthrough_kernel, bit)
-    library.impl("reduction", partial(_kernel, autograd.record_in_operator), "Autograd")
-    torch.library.register_vmap("cute_vsum::reduction", batching.run_batched, lib=library)
+    _define_reduction(operator.SCHEMA)
+    _define_reduction(operator.UNCAPTURED_SCHEMA, torch.Tag.cudagraph_unsafe)
     _define(operator.FINAL_SCHEMA, _run_final, _final_fake)
     _define(operator.INTO_SCHEMA, _run_into, lambda *_, **__: None, torch.Tag.flexible_layout)
     # These add no terms.
@@ -37,12 +34,21 @@ def register_operators() -> None:
     _define("round_state(Tensor state, ScalarType dtype) -> Tensor", exact_states.round_now, _round_fake)
 
 
-def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], *tags: Any) -> None:
+def _define_reduction(schema: str, *tags: Any) -> None:
+    name = _define(schema, partial(_kernel, _run), partial(_kernel, _run_fake), *tags)
+    for bit in ("Conjugate", "Negative"):  # or torch would resolve it in a copy
+        library.impl(name, torch.library.fallthrough_kernel, bit)
+    library.impl(name, partial(_kernel, autograd.record_in_operator), "Autograd")
+    torch.library.register_vmap(f"cute_vsum::{name}", batching.run_batched, lib=library)
+
+
+def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], *tags: Any) -> str:
     library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     name = schema.partition("(")[0]
     for backend in ("CPU", "CUDA"):
         library.impl(name, kernel, backend)
     torch.library.register_fake(f"cute_vsum::{name}", fake, lib=library)
+    return name
 
 
 def _kernel(

@@ -134,9 +134,7 @@ def _checked(number: Any) -> Any:
         raise TypeError(
             "a transform takes no array, nor under torch.compile a numpy number; use float() of it"
         )
-    if isinstance(number, (bool, np.bool_, torch.SymBool)):
-        return 1.0 if number else 0.0  # `float` fails on a symbolic one
-    if not isinstance(number, (Real, torch.SymInt, torch.SymFloat)):
+    if not isinstance(number, (bool, Real, np.bool_, torch.SymBool, torch.SymInt, torch.SymFloat)):
         kind = "a value of another call" if type(number) is Value else type(number).__name__
         raise TypeError(f"a transform computes one real value from its arguments and numbers, and met {kind}")
     return as_float(number)

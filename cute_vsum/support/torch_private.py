@@ -340,7 +340,9 @@ def is_symbolic_number(number: Any) -> bool:
 
 
 def as_float(number: Any) -> Any:
-    """`float` would fix a symbolic number at its example's value."""
+    """`float` would fix a symbolic number at its example's value, and fail on a symbolic truth."""
+    if isinstance(number, (bool, torch.SymBool)):
+        return 1.0 if number else 0.0
     return torch.sym_float(number) if isinstance(number, _SYMBOLIC_NUMBERS) else float(number)
 
 

@@ -80,7 +80,8 @@ def test_one_operator_serves_every_sum():
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     with_kernels = {name for name in names if not has_kernel(name, "CompositeImplicitAutograd")}
     assert {name.removeprefix("cute_vsum::") for name in with_kernels if "::twin_" not in name} == {
-        "reduction", "reduction.final", "reduction.into", "sort_index", "sort_index.wrapped", "round_state"
+        "reduction", "reduction.final", "reduction.into", "uncaptured_reduction",
+        "sort_index", "sort_index.wrapped", "round_state",
     }  # fmt: skip
     assert sources_with(r"\.define\(|custom_op\(") == [
         "inductor/twins.py",

@@ -231,6 +231,15 @@ def test_a_cast_that_autocast_kept_causes_no_finding():
     assert report.findings == []
 
 
+def test_compiled_autograd_leaves_it_on():
+    x = torch.randn(4, requires_grad=True)
+    with audit() as report:
+        loss, before = (x.sin() * x).sum(), report.checked
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
+            loss.backward()
+    assert report.checked >= before + 5
+
+
 def test_inference_mode_causes_no_finding():
     layer, x = torch.nn.GRU(16, 24, batch_first=True), torch.randn(3, 5, 16)
     with audit() as report, torch.inference_mode():

@@ -7,6 +7,8 @@ from itertools import product
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 
@@ -110,6 +112,12 @@ def test_opens_a_program_that_the_third_release_exported():
     torch.testing.assert_close(list(results), [own.float() for own in expected], rtol=2**-22, atol=0)
 
 
+def test_opens_a_program_with_scalars_that_the_third_release_exported():
+    """It is the mean of `a * len(x) + 0.5` where `x > 0`, or else -1. It must never be written again."""
+    program = torch.export.load(ROOT / "tests/data/exported_0_3_scalars.pt2").module()
+    assert [program(torch.tensor(own)).item() for own in ([1.0, -2, 3], [-1.0, -2])] == [6.5, -1]
+
+
 def test_the_stored_form_of_a_reduction():
     """Exported programs hold such texts, so each must keep its meaning."""
     x, index = torch.tensor([3.0, -4, 12]), torch.tensor([0, 0, 1])
@@ -149,6 +157,33 @@ def test_with_and_without_out(device, mode):
         assert twice.item() == rows * 2000 * value
     if device.type == "cuda":
         assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips
+
+
+def scaled_variance(x, k):
+    return reduce(x, transform=lambda a: a * a * k) + cute_vsum.var(x, correction=k)
+
+
+def test_cuda_graphs_keep_no_changing_number(device):
+    compiled = torch.compile(scaled_variance, fullgraph=True, mode="reduce-overhead")
+    for k in (0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 3.5):
+        x = torch.tensor([-1.0, 1, -1, 1], device=device, requires_grad=True)
+        (total := compiled(x, k)).backward()
+        assert total.item() == pytest.approx(4 * k + 4 / (4 - k), rel=2**-22)
+        torch.testing.assert_close(x.grad, x.detach() * (2 * k + 2 / (4 - k)))
+
+
+def test_every_call_with_scalars_is_marked_as_unsafe_for_cuda_graphs():
+    def compiler(graph, _):
+        calls.extend(own for own in graph.graph.nodes if "reduction" in str(own.target))
+        return make_boxed_func(graph)
+
+    calls, x = [], torch.randn(4, requires_grad=True)
+    backend = aot_autograd(fw_compiler=compiler, partition_fn=min_cut_rematerialization_partition)
+    torch.compiler.reset()
+    torch.compile(scaled_variance, backend=backend, dynamic=True)(x, 0.5).backward()
+    with_scalars = [own for own in calls if own.args[2]]
+    assert len(with_scalars) == 3  # the transform has a backward kernel
+    assert [own for own in calls if torch.Tag.cudagraph_unsafe in own.target.tags] == with_scalars
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -192,7 +227,7 @@ def test_opcheck(device, dim, transform):
 
 def test_schemas_that_exported_programs_store():
     names = "reduce", "reduce_all", "reduce_terms", "reduce_list", "reduce_groups", "sort_index"
-    names += "add_to_state", "round_state", "reduction"
+    names += "add_to_state", "round_state", "reduction", "uncaptured_reduction"
     assert [str(getattr(torch.ops.cute_vsum, name).default._schema) for name in names] == [
         "cute_vsum::reduce(Tensor tensor, int[]? dim, bool keepdim, ScalarType dtype, str precision, "
         "str strategy, str? transform) -> Tensor",
@@ -210,6 +245,8 @@ def test_schemas_that_exported_programs_store():
         "str? transform, bool ignore_nan) -> Tensor",
         "cute_vsum::round_state(Tensor state, ScalarType dtype) -> Tensor",
         "cute_vsum::reduction(str reduction, Tensor[] tensors, Tensor[] scalars, float[] numbers, "
+        "SymInt? size) -> Tensor[]",
+        "cute_vsum::uncaptured_reduction(str reduction, Tensor[] tensors, Tensor[] scalars, float[] numbers, "
         "SymInt? size) -> Tensor[]",
     ]
 
