@@ -19,7 +19,7 @@ from cute_vsum.ir.formulas import Formula
 from cute_vsum.ir.functions import FUNCTIONS
 from cute_vsum.ir.tracing import Tape, Value
 from cute_vsum.runtime import checks
-from cute_vsum.support.torch_private import as_float, is_symbolic_number
+from cute_vsum.support.torch_private import DYNAMO, as_float, is_symbolic_number
 
 MOST_NUMBERS = 256  # they are a kernel's parameters, which have 4 KiB
 
@@ -89,7 +89,7 @@ def trace(
     """Call the function with the inputs at these slots. Return its formula and its numbers."""
     if is_dynamo_compiling():  # which runs an import while it traces, and is too slow to import before
         import cute_vsum.ops.dynamo  # noqa: F401
-    elif "torch._dynamo" in sys.modules:
+    elif DYNAMO in sys.modules:
         _amend_dynamo()
     tape = UserTape(inputs)
     return tape.formula(function(*[Value(tape, slot) for slot in slots]))

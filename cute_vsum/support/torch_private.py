@@ -110,6 +110,7 @@ _OVERRIDE = "library.Library._destroy", "_C.DisableTorchFunction"
 unregister, without_torch_function = map(_find, _OVERRIDE)
 check_override = partial(_require, *_OVERRIDE)
 
+DYNAMO = "torch._dynamo"  # the module, which is slow to import
 # What torch.compile takes "inductor" for. It checks a mode and options, and applies them.
 inductor_backend = _find("_TorchCompileInductorWrapper")
 
