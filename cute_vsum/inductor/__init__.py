@@ -1,6 +1,7 @@
 """The backend for torch.compile: Inductor, with a pass of ours over its forward and backward graphs."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -28,7 +29,10 @@ def backend(
     precision = describe(precision=options.pop("precision", "high")).precision
     compiler = torch_private.inductor_backend(mode, options, None)
     compiler.config = with_passes(compiler.config, precision)
-    return compiler(graph, example_inputs)
+    # AOTAutograd's cache may give back a graph with an old value of a float that changes.
+    has_float = any(isinstance(own.meta.get("example_value"), torch.SymFloat) for own in graph.graph.nodes)
+    with torch_private.without_autograd_cache() if has_float else nullcontext():
+        return compiler(graph, example_inputs)
 
 
 backend.reset = torch_private.reset_cuda_graphs  # type: ignore[attr-defined]

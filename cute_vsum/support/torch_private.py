@@ -306,6 +306,11 @@ def inductor() -> Any:
     return torch._inductor
 
 
+def without_autograd_cache() -> Any:
+    config = import_module("torch._functorch.config")
+    return config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)
+
+
 def reset_cuda_graphs() -> None:
     """Free what Inductor has captured, as `torch.compiler.reset` does with its own backend."""
     if trees := sys.modules.get("torch._inductor.cudagraph_trees"):

@@ -531,3 +531,17 @@ def test_what_inductor_leaves_to_torchs_atomics(compiled, device, name):
         twins += calls_of(gradients, own, moved)
     assert any("twin" in called for called in twins) == (name != "nll")  # whose sum Inductor makes itself
     assert not any(called.removeprefix("aten::") in ATOMIC_ONLY for called in twins)
+
+
+def test_a_changing_alpha_reaches_the_gradient(device):
+    """Plain Inductor 2.14 takes a backward graph with an old value from its cache."""
+
+    def step(x, alpha):
+        return x.index_add(0, index, x[rows], alpha=alpha)
+
+    index, rows = torch.tensor([[0, 1, 1, 2], [2, 2, 0, 1]], device=device)
+    x = torch.arange(48.0, device=device).view(3, 16).requires_grad_()
+    compiled = torch.compile(step, backend=cute_vsum.backend, fullgraph=True)
+    for alpha in (1.0, 2.0, 0.25, 0.0, -1.5):
+        results = [(y := own(x, alpha), *torch.autograd.grad(y, x, x.detach())) for own in (compiled, step)]
+        torch.testing.assert_close(*results, rtol=0, atol=0)
