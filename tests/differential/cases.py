@@ -111,7 +111,8 @@ class Case(NamedTuple):
 
     def argument(self, inputs):
         """Return the first argument of the call."""
-        return inputs if self.kind.is_list else tuple(inputs) if len(inputs) > 1 else inputs[0]
+        is_list = Kind.is_list.fget(self.kind)  # torch 2.8 traces no property of a tuple with symbolic fields
+        return inputs if is_list else tuple(inputs) if len(inputs) > 1 else inputs[0]
 
     def __str__(self):
         views = [
