@@ -98,6 +98,12 @@ FAMILIES = {
         F64,
         {"dim": 0, **EXACT},
     ),
+    "repaired tiny rows": Family(
+        "rows one by one compensated alone, then rows one by one limbs alone",
+        (3000, 3),
+        F64,
+        {"dim": 1, **EXACT},
+    ),
     "exact means": Family("rows one by one bins", (70, 99), options=ROWS | EXACT | MEAN, where=(70, 99)),
 }
 

@@ -17,7 +17,7 @@ from cute_vsum.kernels.primitives.arithmetic import bits_of, lowest_bit
 from cute_vsum.kernels.primitives.memory import Words
 from cute_vsum.plan.spec import KernelSpec
 
-PEEKS = 16  # results that a repair's thread loads at once
+PEEKS = 16  # results that a repair's thread loads at once; a power of two
 
 
 class Mapping(NamedTuple):
@@ -86,7 +86,9 @@ def _repair_alone(spec: KernelSpec, geometry: Any, target: Target, blocks: Int64
         results = [_peek(spec, geometry, target, first + turn * step, blocks) for turn in range(PEEKS)]
         marks = bits_of([epilogue.is_marked(spec, result) for result in results])
         while cute.arch.vote_any_sync(marks != 0):
-            place, terms = _locate(spec, geometry, Int32(first + Int64(lowest_bit(marks) % PEEKS) * step))
+            place, terms = _locate(
+                spec, geometry, Int32(first + Int64(lowest_bit(marks) & (PEEKS - 1)) * step)
+            )
             _sum_tile(spec, geometry, target, place._replace(active=marks != 0), terms)
             marks &= marks - 1
         first += PEEKS * step
