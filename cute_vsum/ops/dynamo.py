@@ -8,10 +8,12 @@ public way to be told, so we wrap the functions that apply them. Objects other t
 import operator
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch._dynamo import variables
+from torch.utils._sympy.interp import handlers
+from torch.utils._sympy.reference import TensorReferenceAnalysis
 
 from cute_vsum.ir.tracing import Value
 
@@ -58,11 +60,18 @@ def _compare(compare: Any, translator: Any, left: Any, right: Any, op: str) -> A
     return _by_method(op.strip("_"), translator, (left, right)) or compare(translator, left, right, op)
 
 
+def _decline(*_: Any) -> NoReturn:
+    """Torch then compiles for the float's value. Some steps on floats, such as %, lack even this answer."""
+    raise NotImplementedError
+
+
 def _amend(builtins: Any, protocol: Any) -> None:
     builtins._make_handler = staticmethod(partial(_make_handler, builtins._make_handler))
     builtins.call_function_handler_cache.clear()
     if hasattr(protocol, "generic_richcompare"):  # since torch 2.13, `in` compares by this
         protocol.generic_richcompare = partial(_compare, protocol.generic_richcompare)
+    for step in set(handlers().values()).difference(dir(TensorReferenceAnalysis)):
+        setattr(TensorReferenceAnalysis, step, staticmethod(_decline))
 
 
 _amend(variables.BuiltinVariable, getattr(variables, "object_protocol", None))

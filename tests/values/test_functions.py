@@ -436,6 +436,7 @@ def test_compiled_operators_take_a_changing_number_on_either_side(device, symbol
 CHANGING = {
     "a truth": lambda a, k: a * (k > 2) + ((a > 1) & (k > 3)),
     "a long integer": lambda a, k: a * (2**40 + int(k)) - 0.1,
+    "a remainder": lambda a, k: a.clamp(min=k % 2) + k * (int(k) % 3),
     "a constant elsewhere": lambda a, k: a.clamp(min=int(k), max=k + 2),
 }
 
