@@ -27,7 +27,8 @@ def register_adapters() -> None:
         library.define(schema, tags=torch.Tag.pt2_compliant_tag)
         for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
             library.impl(schema.partition("(")[0], adapter, key)
-    library.impl("reduction", _through_unlisted, "Batched")
+    for name in ("reduction", "uncaptured_reduction"):
+        library.impl(name, _through_unlisted, "Batched")
 
 
 def _sum(

@@ -172,6 +172,17 @@ def test_cuda_graphs_keep_no_changing_number(device):
         torch.testing.assert_close(x.grad, x.detach() * (2 * k + 2 / (4 - k)))
 
 
+def test_a_vectorized_jacobian_takes_a_changing_number(device):
+    def sines(x, k):
+        return reduce(x, dim=0, transform=lambda a: (a * k).sin())
+
+    x = torch.arange(6, dtype=torch.float64, device=device)
+    compiled = torch.compile(sines, fullgraph=True, backend="aot_eager")
+    for k in (0.5, 1.5, 2.5):
+        found = torch.autograd.functional.jacobian(lambda x, k=k: compiled(x, k), x, vectorize=True)
+        torch.testing.assert_close(found, k * (x * k).cos())
+
+
 def test_every_call_with_scalars_is_marked_as_unsafe_for_cuda_graphs():
     def compiler(graph, _):
         calls.extend(own for own in graph.graph.nodes if "reduction" in str(own.target))
