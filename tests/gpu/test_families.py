@@ -23,6 +23,9 @@ from tests.plans import grouped_job, two_rounds
 
 pytestmark = pytest.mark.gpu
 
+# A compensated sum sees through a pair that cancels, but cannot tell which way this sum rounds.
+NEAR_TIE, NEAR_TIE_SUM = torch.tensor([2.0**53, 1, 2.0**-90], dtype=torch.float64), 2.0**53 + 2
+
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_family(name, launched):
@@ -48,6 +51,9 @@ def test_family(name, launched):
     if epilogue is ROOT:
         expected = values.double().square().sum(dim).sqrt()
         del options["transform"]
+    if "compensated" in family.planned:
+        some = x.movedim(dim, -1)[::7].zero_()
+        some[:, :3], expected[::7] = NEAR_TIE.cuda(), NEAR_TIE_SUM
     for _ in range(2):  # the second call needs the workspace that the first left
         result = {ROUND: reduce, MEAN: mean, ROOT: norm}[epilogue](x, **options).cpu()
         assert torch.equal(result, expected.to(result.dtype))
@@ -67,7 +73,10 @@ def test_group_family(name, launched):
     expected = values.new_zeros(family.size, *family.shape[1:]).index_add_(0, index, values)
     if function is mean:
         expected, options["empty"] = (expected.t() / counts.clamp(min=1)).t(), 0
-    if options.get("precision") == "exact":  # pairs that cancel call for a repair
+    if "compensated" in family.planned:
+        values[hub] = 0
+        values[hub[[0, 1, -1]]], expected[1] = NEAR_TIE[:, None], NEAR_TIE_SUM
+    elif options.get("precision") == "exact":  # pairs that cancel call for a repair
         values[hub[0]], values[hub[-1]] = 2.0**90, -(2.0**90)
     offsets = torch.cat([counts[:1] * 0, counts.cumsum(0)])
     by = (
