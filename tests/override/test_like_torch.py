@@ -206,10 +206,13 @@ def test_entering_and_leaving_leaks_nothing(override):
         for _ in range(1000):
             override().enable().disable()
         gc.collect()
-        return tracemalloc.get_traced_memory()[0]
+        # Threads that other tests left behind allocate too.
+        own = tracemalloc.Filter(True, __file__, all_frames=True)
+        return sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces([own]).traces)
 
-    tracemalloc.start()
+    tracemalloc.start(25)
     try:
+        held()  # the filter compiles a pattern
         first = held()
         assert held() - first < 1000
     finally:
