@@ -27,7 +27,8 @@ pytestmark = [
 
 PARTS, SAMPLES = 8, 3
 WAYS = "plain", "gradient", "second order", "tangent", "autocast", "narrow autocast", "inference"
-# Those left out do not repeat, or trust their strides. On a GPU many others would first compile a kernel.
+# Those left out do not repeat, or trust their strides. On a GPU many others would first compile a kernel,
+# and torch's deterministic gradient of a negative reflecting pad changes with what else is in memory.
 CHOSEN = {
     "cpu": r"(?!linalg.lstsq|.*empty|torch.ops)",
     "cuda": r"linalg|nn.functional.(?!pad)|.*(norm|prod|matmul|clamp|imum|masked_|dist|inverse|ldexp)",
